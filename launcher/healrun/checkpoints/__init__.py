@@ -1,0 +1,1 @@
+"""Which checkpoints exist, which are good, and keeping them safe."""

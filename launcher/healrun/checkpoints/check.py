@@ -1,0 +1,63 @@
+"""Checks a checkpoint file's bytes. Nothing here unpickles anything."""
+
+import os
+import zipfile
+import zlib
+from typing import IO
+
+_CHUNK = 1 << 20
+_LONGEST_PICKLE_SEARCHED = 64 << 20
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError)
+
+
+def flaw_in(path: str, saved_whole: bool) -> str | None:
+    """What is wrong with the file, to follow the word "it". `saved_whole`: we saw its save complete."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(4)
+            if head == b"PK\x03\x04":
+                return _flaw_in_zip(file, saved_whole)
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    if not head:
+        return "is empty"
+    # torch's old format, and anything compressed, have no checksums that could be tested here.
+    return "is not a checkpoint" if not saved_whole and not any(head) else None
+
+
+def holds_optimizer(path: str) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            pickles = [entry for entry in archive.infolist() if entry.filename.endswith("data.pkl")]
+            return any(b"param_groups" in archive.open(entry).read(_LONGEST_PICKLE_SEARCHED) for entry in pickles)
+    except (OSError, *_DAMAGE):
+        return False
+
+
+def stamp_of(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _flaw_in_zip(file: IO[bytes], saved_whole: bool) -> str | None:
+    try:
+        archive = zipfile.ZipFile(file)
+    except _DAMAGE:
+        # A file that ends as it was saved, yet cannot be listed, is one that only torch's own reader takes.
+        return None if saved_whole else "is cut short"
+    entries = archive.infolist()
+    if not any(entry.filename.endswith("data.pkl") for entry in entries):
+        return "was only partly saved"
+    if not any(entry.CRC for entry in entries):  # saved under set_crc32_options(False)
+        return None
+    try:
+        for entry in entries:
+            with archive.open(entry) as record:
+                while record.read(_CHUNK):
+                    pass
+    except _DAMAGE:
+        return "fails its CRC check"
+    return None

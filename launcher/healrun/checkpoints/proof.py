@@ -1,0 +1,167 @@
+"""Watches an attempt begin, to prove that it resumed and to see what it lost on the way."""
+
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+from healrun_policies import Cause, Diagnosis
+from healrun_policies.options import find_resume_option
+
+from ..record import text
+from ..supervisor.probes import Message, Peer, Probes
+from .catalog import File, FileSet, pattern_of
+from .check import stamp_of
+from .resume import GIVE_RESUME_ARG, Resume
+
+if TYPE_CHECKING:
+    from ..supervisor.node import Node
+
+_SECONDS_BEFORE_ADVICE = 60.0  # of training with no save yet
+
+
+class ResumeProof:
+    def __init__(self, node: "Node", probes: Probes, resume: Resume) -> None:
+        self._node, self._checkpoints, self._probes, self._resume = node, node.checkpoints, probes, resume
+        self._source: FileSet | None = None  # what this attempt resumed from
+        self._loaders: set[int] = set()  # the processes that loaded it
+        self._first_steps: dict[Peer, Message] = {}
+        self._waiting: list[Peer] = []
+        self._recorded = self._advised = False
+
+    def hear(self, peer: Peer, message: Message) -> None:
+        if message["kind"] == "loaded":
+            self._loaded(peer, message)
+        elif message["kind"] == "step":
+            if message["number"] == 1:
+                self._first_steps[peer] = message
+            if message["awaited"]:
+                self._waiting.append(peer)
+            self._compare_with_the_past(peer, message)
+
+    def look(self, now: float) -> Diagnosis | None:
+        if self._waiting:
+            self._probes.drain()  # another rank's load may still be in the post
+            if not self._source:
+                return self._not_resumed(self._waiting[0].rank, "began to train without loading")
+            while self._waiting:
+                self._waiting.pop().reply()
+        if self._first_steps:
+            self.conclude()
+            self._advise(now)
+        return self._ranks_left_out()
+
+    def after_clean_exit(self) -> Diagnosis | None:
+        """Some scripts print a complaint about their resume option and exit 0."""
+        trained_before = any(attempt["step"] for attempt in self._node.journal.report["attempts"])
+        if self._source or self._probes.steps or not trained_before:
+            return None
+        if self._resume.expected:
+            return self._not_resumed(None, "exited without training, and without loading")
+        facts = {"not_resumed": "find why the script does nothing when it is started a second time"}
+        return Diagnosis(Cause.BAD_CONFIG, None, "the script exited without training or loading", facts=facts)
+
+    def conclude(self) -> None:
+        if self._source and not self._recorded:
+            self._recorded = True
+            if self._source.sound_files and not self._source.pretrained:
+                self._node.journal.write("resumed", path=self._source.path_for(), step=self._source.step)
+            chosen = self._resume.chosen
+            if chosen and self._resume.expected and self._source.step < chosen.step:
+                self._node.warn(
+                    f"the script resumed from step {self._source.step:,}, "
+                    f"although {text.short(chosen.path_for())} (step {chosen.step:,}) is newer"
+                )
+
+    def _loaded(self, peer: Peer, message: Message) -> None:
+        if not {"weights", "optimizer"} & set(message["kinds"]):
+            return
+        catalog, chosen = self._checkpoints.catalog, self._resume.chosen
+        source = catalog.set_with(message["mark"])
+        if chosen and any(file.mark == message["mark"] for file in chosen.files):
+            source = chosen
+        if not source and message["path"]:
+            source = self._add_unknown(peer, message)
+        if not source or (self._resume.expected and source is not chosen and not source.step):
+            return  # pretrained weights, or the script's starting point
+        # A script may load best.pt beside its checkpoint, before it or after.
+        self._source = max(self._source or source, source, key=lambda saved: (saved is chosen, saved.step))
+        self._checkpoints.base_step = self._source.step
+        self._loaders.add(peer.pid)
+
+    def _add_unknown(self, peer: Peer, message: Message) -> FileSet:
+        """A file that we did not see saved. It is the user's own, so it is taken as good."""
+        path, chosen, checkpoints = message["path"], self._resume.chosen, self._checkpoints
+        for file in chosen.sound_files if chosen and self._resume.expected else ():
+            alike = (os.path.dirname(path), pattern_of(path)) == (os.path.dirname(file.path), pattern_of(file.path))
+            if chosen and alike and (stamp_of(path) or (0, 0))[1] >= (file.stamp or (0, 0))[1]:
+                return chosen  # saved in the last attempt's final moments, before the probe could tell
+        loaded = checkpoints.catalog.set_at(0, 0, "loaded")
+        file = File(path, peer.slot, frozenset(message["kinds"]), message["mark"], checked=True, stamp=stamp_of(path))
+        loaded.files.append(file)
+        return loaded
+
+    def _compare_with_the_past(self, peer: Peer, now: Message) -> None:
+        rates = self._checkpoints.learning_rates
+        step, source = self._checkpoints.base_step + now["number"], self._source
+        before = rates.get(step)
+        if now.get("lr") is not None and peer.rank in (0, None):
+            rates.setdefault(step, now["lr"])
+        if source and source.origin == "loaded" and now["number"] == 1:
+            source.optimizer = now
+        if source and source.origin == "saved" and now["number"] <= 2:
+            for loss in losses(source.optimizer, now, before, rates.get(1)):
+                self._node.warn(f"the resume is not exact: {loss}")
+
+    def _ranks_left_out(self) -> Diagnosis | None:
+        """Ranks that did not load may have been sent the weights. Whether they were shows in a fingerprint."""
+        if not (self._resume.expected and self._source):
+            return None
+        loaded = {peer: peer.pid in self._loaders or peer.parent in self._loaders for peer in self._first_steps}
+        models = [self._first_steps[peer].get("weights") for peer, did in loaded.items() if did]
+        for peer in (peer for peer, did in loaded.items() if models and not did):
+            if not any(_same(self._first_steps[peer].get("weights"), model) for model in models):
+                return self._not_resumed(peer.rank, "trains on other weights than its peers: it did not load")
+        return None
+
+    def _not_resumed(self, rank: int | None, what: str) -> Diagnosis:
+        assert self._resume.chosen
+        who = "the script" if rank is None or not self._source else f"rank {rank}"
+        advice = "make every rank load the checkpoint" if self._source else self._resume.advice
+        summary = f"{who} {what} {text.short(self._resume.chosen.path_for())}"
+        return Diagnosis(Cause.BAD_CONFIG, rank if self._source else None, summary, facts={"not_resumed": advice})
+
+    def _advise(self, now: float) -> None:
+        began = min(message["at"] for message in self._first_steps.values())
+        saves = any(saved.origin == "saved" for saved in self._checkpoints.catalog.sets)
+        if self._advised or self._checkpoints.attempt > 1 or not (saves or now > began + _SECONDS_BEFORE_ADVICE):
+            return
+        self._advised = True
+        script = self._probes.script()
+        in_sight = self._resume.template or find_resume_option(script.options) or "finds_its_checkpoint" in script.facts
+        if not in_sight and self._node.settings.limits.max_restarts != 0:
+            self._node.warn(
+                "no way to resume this script is in sight. Unless it loads its latest checkpoint by itself, "
+                f"a failure will end the job: {GIVE_RESUME_ARG}"
+            )
+
+
+def losses(
+    saved: dict[str, Any], now: dict[str, Any], rate_before: float | None, first_rate: float | None
+) -> list[str]:
+    """What a resumed optimizer lacks. `rate_before` is the learning rate that this same step had the last time."""
+    found = []
+    if now["number"] == 1 and saved.get("stateful") and now.get("stateful") is False:
+        found.append("the script did not restore the optimizer's state")
+    if now["number"] == 1 and not _same(saved.get("weights"), now.get("weights")):
+        found.append("the weights differ from those that the script had when it saved")
+    rate = now.get("lr")
+    if rate_before is None and first_rate is not None and _same(rate, first_rate):
+        rate_before = saved.get("lr")  # back at its very first value, and that is not where it was
+    if not _same(rate, rate_before):
+        found.append(f"the learning rate is {rate:g}, where it was {rate_before:g} before the restart")
+    return found
+
+
+def _same(one: float | None, other: float | None) -> bool:
+    """Loose enough for a checkpoint that was saved in half precision."""
+    return one is None or other is None or math.isclose(one, other, rel_tol=1e-3)

@@ -1,0 +1,77 @@
+"""Between attempts, arranges the disk so that the chosen checkpoint is the newest one that the script can see."""
+
+import os
+from collections.abc import Callable
+
+from ..probe.files import is_step_folder, mark_at
+from . import disk
+from .catalog import TORN, Catalog, File, FileSet, pattern_of
+
+OnSetAside = Callable[[str, str, str], None]  # the path, where it went, and its flaw
+
+
+def restore(catalog: Catalog, chosen: FileSet | None, job: str, on_set_aside: OnSetAside) -> None:
+    """Raises OSError if the chosen checkpoint cannot be put in place."""
+    sound = [file for s in reversed(catalog.sets) if not catalog.flaw_of(s) for file in s.sound_files]
+    sound_marks = {file.mark for file in sound}
+    emptied: list[str] = []
+
+    def set_aside(path: str, flaw: str) -> None:
+        on_set_aside(path, disk.set_aside(path, job), flaw)
+        emptied.append(path)
+
+    def put_back(file: File, path: str) -> None:
+        if mark_at(path) != file.mark and (source := disk.locate(file)):
+            if os.path.lexists(path):
+                set_aside(path, "is not the checkpoint that was saved there")
+            disk.put_back(source, path)
+
+    later = [s for s in catalog.sets if s.origin != "loaded" and s.step >= (chosen.step if chosen else 0)]
+    for saved in reversed(later):
+        set_flaw = catalog.flaw_of(saved)
+        for file in reversed(saved.files):
+            flaw = file.flaw or (set_flaw if file.mark else TORN)
+            for path in file.names if flaw else ():
+                if flaw and os.path.isfile(path) and mark_at(path) not in sound_marks:
+                    set_aside(path, flaw)
+
+    # The chosen one first; then whatever else a bad file had displaced, such as an earlier best.pt.
+    for file in chosen.sound_files if chosen else ():
+        put_back(file, file.path)
+        for path in file.other_names:
+            if mark_at(path) not in sound_marks:
+                put_back(file, path)
+    for file in sound:
+        for path in file.names:
+            if path in emptied and not os.path.lexists(path):
+                put_back(file, path)
+
+    _tidy([path for path in emptied if not os.path.lexists(path)], chosen, sound, job)
+    catalog.sets = [saved for saved in catalog.sets if saved not in later or not _is_spent(catalog, saved)]
+
+
+def _is_spent(catalog: Catalog, saved: FileSet) -> bool:
+    if not catalog.flaw_of(saved):
+        return False
+    for file in saved.files:
+        if file.spare and not any(other.spare == file.spare for other in catalog.files() if other not in saved.files):
+            disk.release(file.spare)  # its bytes have been set aside under their own name
+    return True
+
+
+def _tidy(gone: list[str], chosen: FileSet | None, sound: list[File], job: str) -> None:
+    """A script may also find a bad checkpoint by its folder, or through a pointer."""
+    in_use = {os.path.dirname(path) for file in sound for path in file.names if os.path.exists(path)}
+    for path in gone:
+        folder = os.path.dirname(path)
+        if not os.path.isdir(folder):
+            continue
+        like = [file.path for file in chosen.sound_files] if chosen else []
+        good = next((name for name in like if pattern_of(name) == pattern_of(path)), None)
+        try:
+            disk.repoint(path, good, job)
+            if is_step_folder(folder) and folder not in in_use and folder != os.getcwd():
+                disk.set_aside(folder, job)
+                disk.repoint(folder, good and os.path.dirname(good), job)
+        except OSError:
+            continue  # the proof of the resume will show if this mattered

@@ -1,0 +1,58 @@
+"""How an attempt is told to resume: by --resume-arg, by the script's own option, or not at all."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from healrun_policies import Script
+from healrun_policies.options import find_resume_option
+
+from ..template import Template, substitute
+from .catalog import FileSet
+
+GIVE_RESUME_ARG = 'say how the script resumes, as in --resume-arg "--resume {checkpoint}"'
+
+
+@dataclass
+class Request:
+    """What one rank is given."""
+
+    args: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    options: dict[str, str] = field(default_factory=dict)
+
+
+class Resume:
+    def __init__(self, chosen: FileSet | None, template: Template | None, script: Script) -> None:
+        self.chosen = chosen
+        # One that the script loaded of its own accord, it will load again from the same command.
+        self.expected = chosen is not None and chosen.origin != "loaded"
+        self.template, self._script = template, script
+        self._option = None if template else find_resume_option(script.options)
+
+    def for_rank(self, rank: int) -> Request:
+        if not (self.chosen and self.expected):
+            return Request()
+        path = self.chosen.path_for(rank)
+        folder = path if os.path.isdir(path) else os.path.dirname(path)
+        values = {"checkpoint": path, "folder": folder, "name": os.path.basename(path)}
+        if self.template:
+            return Request(*self.template.fill(values, self._script.options))
+        if self._option:
+            return Request(options={self._option.option.dest: substitute(self._option.value, values)})
+        return Request()
+
+    def by_program(self, values: Mapping[str, str]) -> dict[str, dict[str, str]]:
+        """Values of options, sorted by the program whose parser has them."""
+        programs: dict[str, dict[str, str]] = {}
+        for option in self._script.options:
+            if option.dest in values:
+                programs.setdefault(option.program, {})[option.dest] = values[option.dest]
+        return programs
+
+    @property
+    def advice(self) -> str:
+        """For when the script did not resume."""
+        if self.template:
+            return f"the script ignored --resume-arg '{self.template}'; correct it"
+        return f"the script ignored {self._option}; {GIVE_RESUME_ARG}" if self._option else GIVE_RESUME_ARG

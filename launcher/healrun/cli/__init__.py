@@ -1,0 +1,25 @@
+"""The `healrun` command."""
+
+import sys
+
+from ..settings import UsageError
+
+# The commands that are not launches. They are named here so that a launch need not import typer.
+_OTHER_COMMANDS = ("report", "--help", "-h", "--version")
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    try:
+        if not words or words[0] in _OTHER_COMMANDS:
+            from .commands import app
+
+            app(prog_name="healrun")
+        else:
+            from .run import run
+
+            named = words[0] in ("run", "launch")
+            sys.exit(run(words[named:], legacy=words[0] == "launch"))
+    except UsageError as error:
+        print(f"healrun: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,137 @@
+"""`healrun run` and `healrun launch`: from the command line to a job."""
+
+import os
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from healrun_policies.decide import Limits
+
+from ..settings import STDERR, STDOUT, LogSettings, Settings, UsageError
+from ..supervisor import interpreter
+from ..supervisor.job import Job
+from . import flags
+
+_RUN_PATH = """\
+import runpy, sys
+from torch.distributed.elastic.multiprocessing.errors import record
+del sys.argv[0]
+record(runpy.run_path)(sys.argv[0], run_name="__main__")
+"""
+
+
+def run(words: Sequence[str], legacy: bool) -> int:
+    values, script = flags.parse(words, os.environ, legacy)
+    if values["help"]:
+        _print_help(legacy)
+        return 0
+    return Job(to_settings(values, script, os.environ), ["healrun", *sys.argv[1:]]).run()
+
+
+def to_settings(values: dict[str, Any], script: Sequence[str], env: Mapping[str, str]) -> Settings:
+    if not script:
+        raise UsageError("no script given; usage: healrun [FLAGS] SCRIPT [ARGS...]")
+    static = values["rdzv_backend"] == "static" and not values["standalone"]
+    if values["nnodes"][1] > 1 or (static and values["node_rank"]):
+        raise UsageError("several nodes are not supported yet; use --nnodes 1, or torchrun for this job")
+
+    python = env.get("PYTHON_EXEC", sys.executable)
+    command = _command(values, script[0], python)
+    args = tuple(script[1:])
+    if values.get("use_env") is False:
+        if values["no_python"]:
+            raise UsageError("healrun launch --no-python needs --use-env")
+        args = (f"{interpreter.local_rank_flag(python)}=${{local_rank}}", *args)
+
+    address, port, run_id = _meeting_point(values, static)
+    duplicates = {STDOUT: values["duplicate_stdout_filters"], STDERR: values["duplicate_stderr_filters"]}
+    return Settings(
+        command=command,
+        args=args,
+        python=python,
+        ranks=_count_ranks(values["nproc_per_node"], python),
+        role=values["role"],
+        run_id=run_id,
+        master_addr=address,
+        master_port=port,
+        virtual_local_rank=values["virtual_local_rank"],
+        numa_binding=values["numa_binding"],
+        stop_signals=values["signals_to_handle"],
+        shutdown_timeout=values["shutdown_timeout"],
+        print_events=values["event_log_handler"] == "console",
+        logs=LogSettings(
+            folder=values["log_dir"],
+            redirects=values["redirects"],
+            tee=values["tee"],
+            shown_ranks=values["local_ranks_filter"],
+            duplicate_filters=duplicates,
+            specs=values["logs_specs"],
+        ),
+        limits=Limits(values["max_restarts"], values["strict"]),
+        resume_arg=values["resume_arg"],
+    )
+
+
+def _command(values: dict[str, Any], script: str, python: str) -> tuple[str, ...]:
+    if values["no_python"] and not values["run_path"]:
+        if values["module"]:
+            raise UsageError("--no-python and --module cannot be used together")
+        if not shutil.which(script):
+            problem = "is not executable" if os.path.isfile(script) else "was not found"
+            hint = f"; try ./{script}" if shutil.which(f"./{script}") else ""
+            raise UsageError(f"the program {script!r} {'is not on PATH' if hint else problem}{hint}")
+        return (script,)
+    if not shutil.which(python):
+        raise UsageError(f"PYTHON_EXEC names {python!r}, which cannot be run")
+    if values["module"] and not values["run_path"]:
+        if not interpreter.has_module(python, script):
+            raise UsageError(f"no module named {script!r}")
+        return python, "-u", "-m", script
+    if not os.path.exists(script):
+        raise UsageError(f"the script {script!r} does not exist")
+    return (python, "-u", "-c", _RUN_PATH, script) if values["run_path"] else (python, "-u", script)
+
+
+def _meeting_point(values: dict[str, Any], static: bool) -> tuple[str, int | None, str]:
+    """Rank 0's address, the port asked for, and the run id."""
+    endpoint = values["rdzv_endpoint"].strip()
+    if static and endpoint:
+        found = re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]+)", endpoint)
+        if not found:
+            raise UsageError(f"bad --rdzv-endpoint {endpoint!r}: expected HOST:PORT")
+        return found[1], flags.read(flags.port, found[2], "--rdzv-endpoint"), values["rdzv_id"]
+    if static and values["master_port"] is not None:
+        return values["master_addr"].strip("[]"), values["master_port"], values["rdzv_id"]
+    own_id = static or values["standalone"]  # where torchrun goes standalone, it makes one up
+    return values["local_addr"] or "localhost", None, str(uuid.uuid4()) if own_id else values["rdzv_id"]
+
+
+def _count_ranks(wanted: str, python: str) -> int:
+    if re.fullmatch(r"\s*[-+]?[0-9]+\s*", wanted):
+        count = int(wanted)
+    else:
+        count = 0 if wanted == "cpu" else interpreter.count_devices(python, wanted)
+        if not count and wanted in ("cpu", "auto"):
+            count = len(os.sched_getaffinity(0))
+    if count < 1:
+        problem = "no such device was found" if wanted in ("gpu", "xpu") else "expected 1 or more, auto, cpu or gpu"
+        raise UsageError(f"bad --nproc-per-node {wanted!r}: {problem}")
+    return count
+
+
+def _print_help(legacy: bool) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    console = Console(markup=False, highlight=False)
+    console.print(f"Usage: healrun {'launch' if legacy else '[run]'} [FLAGS] SCRIPT [ARGS...]")
+    theirs = (*flags.TORCHRUN, *(flags.LEGACY if legacy else ()))
+    for title, group in ("healrun's flags", flags.OURS), ("torchrun's flags", theirs):
+        table = Table(box=None, show_header=False)
+        table.add_column(no_wrap=True, style="bold")
+        for flag in group:
+            table.add_row(f"--{flag.name}" + (f", {flag.short}" if flag.short else ""), flag.help)
+        console.print(f"\n{title}:", table)

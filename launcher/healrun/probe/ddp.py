@@ -1,0 +1,75 @@
+"""Throws DDP's switches as the plan says, and names the parameters that got no gradient."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from typing import Any
+
+from . import channel, errors, steps
+from .hooks import guarded, on_import, patch, with_arguments
+from .plan import OVERRIDES
+
+# Each model, in the order of construction, with its parameters' names in the order of its reducer.
+models: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    # Patched in place, so that subclasses get it too.
+    on_import("torch.nn.parallel.distributed", lambda m: patch(m.DistributedDataParallel, "__init__", _init))
+    on_import("torch.utils.checkpoint", _patch_checkpointing)
+    errors.witnesses.append(_witness)
+
+
+def _init(real: Any, /, *args: Any, **kwargs: Any) -> None:
+    args, kwargs = _switched(real, args, kwargs) or (args, kwargs)
+    real(*args, **kwargs)
+    _adopt(args[0])
+
+
+@guarded
+def _switched(real: Any, args: Any, kwargs: Any) -> Any:
+    if OVERRIDES.get("find_unused_parameters"):
+        return with_arguments(real, args, kwargs, find_unused_parameters=True)
+    return None
+
+
+@guarded
+def _adopt(model: Any) -> None:
+    ignored = getattr(model, "parameters_to_ignore", ())
+    weights = model.module.named_parameters()
+    models[model] = [name for name, weight in weights if weight.requires_grad and name not in ignored]
+    if OVERRIDES.get("static_graph") and not getattr(model, "static_graph", False):
+        model._set_static_graph()  # older than the constructor's argument
+
+
+def _patch_checkpointing(module: Any) -> None:
+    def forward(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not steps.compiling():
+            channel.fact("reentrant_checkpointing", True)
+        return real(*args, **kwargs)
+
+    def checkpoint(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return real(*args, **{**kwargs, "use_reentrant": False})
+
+    if "use_reentrant" not in (module.checkpoint.__doc__ or ""):
+        return  # before torch 1.11 there is no other kind to change to
+    patch(module, "check_backward_validity", forward)  # called by the reentrant kind alone
+    if OVERRIDES.get("non_reentrant_checkpointing"):
+        patch(module, "checkpoint", checkpoint)
+
+
+@guarded
+def _witness(chain: list[BaseException]) -> dict[str, Any]:
+    import traceback
+
+    for error in chain:
+        if not isinstance(error, RuntimeError):
+            continue
+        listed = re.search(r"indices which did not receive grad for rank \d+: ([\d ]+)", str(error))
+        selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        raisers = [model for model in models if any(model is candidate for candidate in selves)]
+        if listed and raisers:
+            names = models[raisers[-1]]
+            return {"unused_parameters": [names[int(n)] for n in listed[1].split() if int(n) < len(names)]}
+    return {}

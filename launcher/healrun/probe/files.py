@@ -1,0 +1,83 @@
+"""How checkpoint files are told apart and where their spares go. The supervisor uses this too."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import zlib
+from typing import IO, Any
+
+HIDDEN = ".healrun"
+SPARE = ".spare"
+
+_STEP_FOLDER = re.compile(r"(tmp.)?((checkpoint|ckpt|(global.)?step|epoch|iter(ation)?)s?[-_=]?)?\d+(.tmp)?")
+_SAMPLES = 16
+_SAMPLE_SIZE = 4096
+_TAIL_SIZE = 65536
+
+
+def mark_of(file: IO[bytes]) -> str:
+    """A cheap name for a file's content, which follows it through renames, copies and buffers.
+
+    The tail of a zip file lists the CRC of every record, so little has to be read.
+    """
+    size = file.seek(0, io.SEEK_END)
+    digest = 0
+    for number in range(_SAMPLES):
+        file.seek(size * number // _SAMPLES)
+        digest = zlib.crc32(file.read(_SAMPLE_SIZE), digest)
+    file.seek(max(0, size - _TAIL_SIZE))
+    return f"{size}-{digest:08x}{zlib.crc32(file.read()):08x}"
+
+
+def mark_at(path: str | None) -> str | None:
+    if not path or not os.path.isfile(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            return mark_of(file)
+    except OSError:
+        return None
+
+
+def mark_in(buffer: Any) -> str | None:
+    if not isinstance(buffer, io.BytesIO) or buffer.closed:
+        return None
+    position = buffer.tell()
+    try:
+        return mark_of(buffer)
+    finally:
+        buffer.seek(position)
+
+
+def path_of(target: Any) -> str | None:
+    """The real path behind a name or an open file, if there is one."""
+    if not isinstance(target, (str, bytes, os.PathLike)):
+        target = getattr(target, "name", None)
+        if isinstance(target, int):
+            target = f"/proc/self/fd/{target}"
+    if not isinstance(target, (str, bytes, os.PathLike)):
+        return None
+    try:
+        return os.path.realpath(os.fsdecode(target))
+    except (OSError, ValueError):
+        return None
+
+
+def is_step_folder(folder: str) -> bool:
+    return bool(_STEP_FOLDER.fullmatch(os.path.basename(folder).lower()))
+
+
+def hidden_folder(path: str, job: str) -> str:
+    """Beside the checkpoint. A folder of one step's files is itself the checkpoint, and will be rotated."""
+    folder = os.path.dirname(path)
+    parent = os.path.dirname(folder)
+    if is_step_folder(folder) and os.access(parent, os.W_OK) and not os.path.ismount(folder):
+        folder = parent
+    return os.path.join(folder, HIDDEN, job)
+
+
+def moved(path: str, source: str, target: str) -> str:
+    """Where `path` is after `source`, which may be a folder above it, has been renamed to `target`."""
+    return target + path[len(source) :] if path == source or path.startswith(source + os.sep) else path

@@ -1,0 +1,135 @@
+"""Reports each checkpoint file that torch.save writes, and whether its weights hold NaN."""
+
+from __future__ import annotations
+
+import atexit
+import io
+import itertools
+import os
+from typing import Any
+
+from . import channel, ranks, spares, steps
+from .contents import Contents
+from .files import mark_at, mark_in, path_of
+from .hooks import guarded, on_audit, on_import, patch
+
+_MOST_EXTRAS_A_STEP = 16  # more than this is a cache or a dump of results
+_STEPS_TO_REACH_A_FILE = 20  # a buffer that takes longer was meant for the network
+_numbers = itertools.count()
+_extras = {"step": 0, "count": 0}
+_waiting: list[Save] = []  # saves whose bytes have yet to reach their file
+
+
+class Save:
+    def __init__(self, path: str | None, kinds: set[str], nan: str | None) -> None:
+        self.number, self.path, self.nan = next(_numbers), path, nan
+        self.stream: Any = None  # a compressor or the like, which has the last bytes until it is closed
+        self.mark: str | None = None  # of the buffer that was saved to
+        self.candidates: list[str] = []  # files that the buffer may have been written to
+        self.step = steps.position()
+        self._facts: dict[str, Any] = {"kinds": sorted(kinds), "nan": nan, "optimizer": steps.optimizer_state()}
+        self.begin(path)
+
+    def begin(self, path: str | None) -> None:
+        self.path = path
+        channel.send("saving", number=self.number, path=path, step=self.step, **self._facts)
+
+    def end(self, complete: bool) -> None:
+        mark = spare = None
+        if complete and self.path:
+            spares.watch(self.path)
+            mark = mark_at(self.path)
+            spare = None if self.nan else spares.keep(self.path)
+            steps.describe_next_steps()
+        channel.send("saved", number=self.number, mark=mark, spare=spare)
+
+
+def install() -> None:
+    on_import("torch.serialization", lambda module: patch(module, "save", _save))
+    on_audit("open", _opening)
+    steps.before_backward.append(settle)
+    spares.before_change.append(settle)
+    atexit.register(settle)
+    os.register_at_fork(after_in_child=_waiting.clear)
+
+
+def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(("obj", "f"), args), **kwargs)
+    save = None if steps.compiling() else _begin(given.get("obj"), given.get("f"))
+    complete = False
+    try:
+        result = real(*args, **kwargs)
+        complete = True
+        return result
+    finally:
+        if save:
+            _end(save, given.get("f"), complete)
+
+
+@guarded
+def _begin(saved: Any, target: Any) -> Save | None:
+    if ranks.in_loader_worker():
+        return None
+    settle()
+    path = path_of(target)
+    if isinstance(target, (str, os.PathLike)):
+        spares.before_overwrite(path)  # torch opens the file in C++, which raises no audit event
+    if path and os.path.exists(path) and not os.path.isfile(path):
+        return None  # /dev/null, a pipe
+    contents = Contents(saved, os.path.basename(path or ""))
+    if not contents.kinds or (contents.kinds == {"extra"} and not (path and _room_for_extra())):
+        return None
+    return Save(path, contents.kinds, _first_nan(contents))
+
+
+@guarded
+def _first_nan(contents: Contents) -> str | None:
+    try:
+        return contents.first_nan()
+    except RuntimeError:  # the device has failed, and the save is about to say so
+        return None
+
+
+def _room_for_extra() -> bool:
+    step = steps.position()
+    _extras.update(step=step, count=_extras["count"] + 1 if _extras["step"] == step else 1)
+    return step > 0 and _extras["count"] <= _MOST_EXTRAS_A_STEP
+
+
+@guarded
+def _end(save: Save, target: Any, complete: bool) -> None:
+    file = getattr(target, "file", target)  # tempfile wraps its files
+    direct = isinstance(file, (str, os.PathLike, io.FileIO, io.BufferedWriter, io.BufferedRandom))
+    if complete and save.path and not direct:
+        save.stream = target
+        _waiting.append(save)
+        return
+    save.end(complete)
+    if complete and not save.path:
+        save.mark = mark_in(target)
+        if save.mark:
+            _waiting[:] = [*_waiting[-7:], save]
+
+
+def _opening(path: Any, mode: Any, flags: int) -> None:
+    if _waiting and flags & (os.O_WRONLY | os.O_RDWR) and (name := path_of(path)):
+        for save in _waiting:
+            save.candidates = [*save.candidates[-7:], name]
+
+
+@guarded
+def settle() -> None:
+    """Report the saves that have reached a file since: through a buffer, or a stream now closed."""
+    for save in list(_waiting):
+        if save.stream is not None:
+            arrived = getattr(save.stream, "closed", True)
+        else:
+            path = next((path for path in save.candidates if mark_at(path) == save.mark), None)
+            arrived = path is not None
+        if arrived and save in _waiting:
+            _waiting.remove(save)
+            if save.stream is None:
+                save.begin(path)
+            save.end(complete=True)
+        elif save.stream is None and steps.position() > save.step + _STEPS_TO_REACH_A_FILE:
+            _waiting.remove(save)

@@ -1,0 +1,111 @@
+"""The journal: one JSON object a line, only ever appended to. docs/record.md gives the format."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..probe.files import HIDDEN
+from ..settings import UsageError
+from .redact import Redactor
+from .report import Event, add_event, empty_report
+
+FORMAT = 1
+_LONGEST_LINE = 1 << 22
+
+
+class Journal:
+    """Writes events, and keeps the report that they add up to. A disk that fails costs only the file."""
+
+    def __init__(self, folder: Path, job: str, say: Callable[[str], None], echo: bool = False) -> None:
+        self.report = empty_report()
+        node = re.sub(r"[^\w.-]", "_", socket.gethostname())
+        self._path = folder / HIDDEN / job / f"journal-{node}.jsonl"
+        self._say, self._echo = say, echo
+        self._redact = Redactor(os.environ, sys.argv)
+        self._file: int | None = None
+        self._failed = False
+
+    def write(self, kind: str, /, **fields: Any) -> None:
+        event = {"event": kind, "time": round(time.time(), 3), **self._redact(fields)}
+        line = json.dumps({"format": FORMAT, **event} if kind == "job" else event, default=str)
+        add_event(self.report, json.loads(line))
+        if self._echo:
+            self._say(line)
+        try:
+            # After a failed write, the half line that it may have left must not spoil this one.
+            data = ("\n" * self._failed + line + "\n").encode()
+            if os.write(self._open(), data) < len(data):
+                raise OSError(0, "the disk is full")
+        except OSError as error:
+            if not self._failed:
+                self._say(f"the job goes on, but its record cannot be written to {self._path.parent}: {error.strerror}")
+            self._failed = True
+
+    def close(self) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                os.close(self._file)
+
+    def _open(self) -> int:
+        if self._file is None:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            with contextlib.suppress(OSError):
+                (self._path.parent / ".gitignore").write_text("*\n")
+        return self._file
+
+
+def find(folder: Path, job: str | None) -> Path:
+    """The journal of a job, given by its id, the start of its id, or a path; else of the latest job."""
+    if job and os.path.isfile(job):
+        return Path(job)
+    if job and os.path.isdir(job):
+        journals = [*Path(job).glob("journal-*.jsonl"), *Path(job, HIDDEN).glob("*/journal-*.jsonl")]
+    else:
+        journals = [p for p in (folder / HIDDEN).glob("*/journal-*.jsonl") if p.parent.name.startswith(job or "")]
+    if not journals:
+        raise UsageError(f"no job {job!r} has a record here" if job else "no job has a record in this folder")
+    # Ids tell the time only to the second, and in the local zone.
+    return max(journals, key=lambda path: (_began(path), path))
+
+
+def _began(path: Path) -> float:
+    try:
+        return float(next(read(path))["time"])
+    except (UsageError, KeyError, TypeError, ValueError):
+        return 0.0
+
+
+def read(path: Path) -> Iterator[Event]:
+    """The events of a journal. Lines that are cut or damaged are passed over."""
+    found = False
+    try:
+        with open(path, encoding=_encoding(path), errors="replace") as file:
+            while line := file.readline(_LONGEST_LINE):
+                try:
+                    event = json.loads(line)
+                except (ValueError, RecursionError):
+                    continue
+                if not (isinstance(event, dict) and "event" in event):
+                    continue
+                if event.get("format", FORMAT) != FORMAT:
+                    raise UsageError(f"{path} has format {event['format']}; a newer healrun can read it")
+                found = True
+                yield event
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if not found:
+        raise UsageError(f"{path} holds no events of a healrun job")
+
+
+def _encoding(path: Path) -> str:
+    """A journal that went through a Windows editor on its way here may have become UTF-16."""
+    with open(path, "rb") as file:
+        return "utf-16" if file.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"

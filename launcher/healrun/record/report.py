@@ -1,0 +1,100 @@
+"""Adds a journal's events up to a report: the object that `healrun report --json` prints."""
+
+import contextlib
+import socket
+from collections.abc import Iterable
+from typing import Any
+
+import psutil
+
+Event = dict[str, Any]
+Report = dict[str, Any]
+
+
+def empty_report() -> Report:
+    return {
+        **dict.fromkeys(("id", "folder", "host", "started", "ended", "checkpoint")),
+        "command": [],
+        "outcome": "running",
+        "reason": "",
+        "fix": "",
+        "attempts": [],
+        "warnings": [],
+    }
+
+
+def build_report(events: Iterable[Event]) -> Report:
+    report = empty_report()
+    first: Event = {}
+    for event in events:
+        first = first or event
+        with contextlib.suppress(KeyError, IndexError, TypeError):  # an event that hangs on a lost line
+            add_event(report, event)
+    if report["outcome"] == "running" and _is_dead(first):
+        report.update(outcome="lost", reason="healrun itself was killed, or its machine went down")
+    return report
+
+
+def add_event(report: Report, event: Event) -> None:
+    """Events of kinds that this version does not know are passed over."""
+    attempts = report["attempts"]
+    match event["event"]:
+        case "job":
+            report.update(_pick(event, "id", "command", "folder", "host"), started=event["time"])
+        case "attempt":
+            attempts.append(
+                {
+                    **_pick(event, "number", "world_size"),
+                    "started": event["time"],
+                    **dict.fromkeys(("ended", "step", "resumed_from", "cause", "rank", "pinned")),
+                    **dict.fromkeys(("summary", "place", "shown_by"), ""),
+                    "facts": {},
+                    "remedies": [],
+                    "remedy_details": [],
+                    "set_aside": [],
+                }
+            )
+        case "resumed":
+            attempts[-1]["resumed_from"] = event["path"]
+        case "checkpoint":
+            report["checkpoint"] = _pick(event, "path", "step", "time") if event["path"] else None
+        case "attempt_end":
+            attempts[-1].update(_pick(event, "step", "world_size"), ended=event["time"])
+        case "diagnosis":
+            attempts[-1].update(_pick(event, "cause", "rank", "summary", "place", "shown_by", "facts"))
+        case "set_aside":
+            attempts[-1]["set_aside"].append(_pick(event, "path", "to", "flaw"))
+        case "remedies":
+            names = [remedy["name"] for remedy in event["remedies"]]
+            attempts[-1].update(remedies=names, remedy_details=event["remedies"], pinned=event["pinned"])
+        case "warning":
+            report["warnings"].append(event["text"])
+        case "end":
+            report.update(_pick(event, "outcome", "reason", "fix"), ended=event["time"])
+
+
+def remedies_in_force(report: Report) -> list[dict[str, Any]]:
+    """Each with the checkpoint that was pinned before it was first applied."""
+    in_force: dict[str, dict[str, Any]] = {}
+    for attempt in report["attempts"]:
+        for remedy in attempt["remedy_details"]:
+            in_force.pop(remedy["undoes"], None)
+            if remedy["lasting"] or remedy["grade"] == "altering":
+                pinned = in_force.get(remedy["name"], attempt)["pinned"]
+                in_force[remedy["name"]] = {**remedy, "pinned": pinned}
+    return list(in_force.values())
+
+
+def _pick(event: Event, *names: str) -> dict[str, Any]:
+    return {name: event[name] for name in names if name in event}
+
+
+def _is_dead(job: Event) -> bool:
+    if job.get("host") != socket.gethostname():
+        return False
+    try:
+        process = psutil.Process(job["pid"])
+        # The id may have been given to another process since.
+        return process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - job["process_started"]) > 5
+    except (psutil.Error, KeyError, TypeError, ValueError):
+        return True

@@ -1,0 +1,131 @@
+"""Words for people: the lines on the console, and `healrun report`."""
+
+import os
+import re
+import shlex
+import time
+from collections import Counter
+from typing import Any
+
+from .report import Report, remedies_in_force
+
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LINES_QUOTED = 24  # with our own lines, one screen
+
+
+def printable(text: str) -> str:
+    """What a rank wrote must not steer the terminal when we quote it."""
+    return _CONTROL.sub("", text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def short(path: str) -> str:
+    """Relative to here, if it is below here."""
+    try:
+        return path.removeprefix(os.getcwd() + os.sep)
+    except OSError:
+        return path
+
+
+def failure(attempt: dict[str, Any]) -> str:
+    when = f"at step {attempt['step']:,}" if attempt["step"] else "before any step"
+    place = f" ({attempt['place']})" if attempt["place"] else ""
+    return f"attempt {attempt['number']} failed {when}: {attempt['summary']}{place} [{attempt['cause']}]"
+
+
+def remedy(details: dict[str, Any]) -> str:
+    return f"{details['name']} ({details['grade']}): {details['reason']}"
+
+
+def closing(report: Report) -> list[str]:
+    """The last screen. A job that needed no help gets none."""
+    attempts = report["attempts"]
+    lines = []
+    if report["outcome"] == "failed":
+        lines += _quote(attempts[-1]["shown_by"]) if attempts else []
+        lines.append(f"the job failed: {report['reason']}")
+        if tried := Counter(name for attempt in attempts for name in attempt["remedies"]):
+            lines.append("tried: " + ", ".join(n if k == 1 else f"{n} ({k} times)" for n, k in tried.items()))
+    elif report["outcome"] == "stopped":
+        lines.append(f"the job was stopped {report['reason']}")
+    elif len(attempts) > 1:
+        lines.append(f"the job succeeded after {plural(len(attempts) - 1, 'restart')}; `healrun report` has the story")
+    for details in remedies_in_force(report):
+        if details["grade"] == "altering":
+            lines.append(f"THE EXPERIMENT WAS ALTERED by {details['name']}: {details['reason']}")
+            lines.append(_way_back(details))
+        if details["fix"] and report["outcome"] == "succeeded":
+            lines.append(f"to do without {details['name']}: {details['fix']}")
+    if report["outcome"] != "succeeded" and report["checkpoint"]:
+        lines.append(_checkpoint(report))
+    if report["fix"]:
+        lines.append(f"next: {report['fix']}")
+    return lines
+
+
+def report(report: Report) -> list[str]:
+    lines = [
+        f"job {report['id']}: {report['outcome']}" + (f" ({report['reason']})" if report["reason"] else ""),
+        f"command: {shlex.join(report['command'])}",
+        f"started {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(report['started']))} on {report['host']}",
+    ]
+    if report["checkpoint"]:
+        lines.append(_checkpoint(report))
+    for attempt in report["attempts"]:
+        lines += ["", *_attempt(attempt)]
+    if report["warnings"]:
+        lines += ["", "warnings:", *(f"  {warning}" for warning in report["warnings"])]
+    if in_force := remedies_in_force(report):
+        lines += ["", "remedies in force:"]
+    for details in in_force:
+        lines.append(f"  {remedy(details)}")
+        lines += [f"    {label}: {details[label]}" for label in ("cost", "fix") if details[label]]
+        if details["grade"] == "altering":
+            lines.append(f"    {_way_back(details)}")
+    if report["fix"]:
+        lines += ["", f"next: {report['fix']}"]
+    return lines
+
+
+def _attempt(attempt: dict[str, Any]) -> list[str]:
+    facts = [plural(attempt["world_size"], "rank")]
+    if attempt["ended"]:
+        facts += [_duration(attempt["ended"] - attempt["started"]), f"to step {attempt['step']:,}"]
+    lines = [f"attempt {attempt['number']}: {', '.join(facts)}"]
+    if attempt["resumed_from"]:
+        lines.append(f"  resumed from {short(attempt['resumed_from'])}")
+    if attempt["cause"]:
+        place = f" ({attempt['place']})" if attempt["place"] else ""
+        lines += [f"  {attempt['cause']}: {attempt['summary']}{place}", *_quote(attempt["shown_by"])]
+    lines += [f"  {set_aside(entry)}" for entry in attempt["set_aside"]]
+    lines += [f"  then {remedy(details)}" for details in attempt["remedy_details"]]
+    return lines
+
+
+def set_aside(entry: dict[str, Any]) -> str:
+    return f"{short(entry['path'])} {entry['flaw']}; set aside in {short(os.path.dirname(entry['to']))}"
+
+
+def _way_back(details: dict[str, Any]) -> str:
+    start = f"resume from {short(details['pinned'])}" if details["pinned"] else "start again"
+    return f"to go back: {start}, with --strict"
+
+
+def _checkpoint(report: Report) -> str:
+    return f"last good checkpoint: {short(report['checkpoint']['path'])} (step {report['checkpoint']['step']:,})"
+
+
+def _quote(text: str) -> list[str]:
+    lines = [line[:400] for line in text.splitlines() if line.strip(" ^~")]
+    if len(lines) > _LINES_QUOTED:
+        lines = [lines[0], "  ...", *lines[2 - _LINES_QUOTED :]]
+    return [f"    {line}" for line in lines]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,1 @@
+"""The loop, the rank processes and their output."""

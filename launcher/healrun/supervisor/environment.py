@@ -1,0 +1,50 @@
+"""The environment of a rank, as torchrun would set it, plus what brings in the probe."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from .. import probe
+from ..probe.plan import VARIABLE
+from ..settings import Settings, UsageError
+
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(probe.__file__)), "boot")
+
+
+def rank_environment(
+    settings: Settings, inherited: Mapping[str, str], slot: int, world_size: int, restarts: int, port: int
+) -> dict[str, str]:
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **inherited}
+    if settings.ranks > 1:
+        env.setdefault("OMP_NUM_THREADS", "1")
+    env.update(dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(slot)))
+    env.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)))
+    env.update(
+        GROUP_RANK="0",
+        GROUP_WORLD_SIZE="1",
+        ROLE_NAME=settings.role,
+        MASTER_ADDR=settings.master_addr,
+        MASTER_PORT=str(port),
+        TORCHELASTIC_RESTART_COUNT=str(restarts),
+        TORCHELASTIC_MAX_RESTARTS=str(settings.limits.max_restarts or 0),
+        TORCHELASTIC_RUN_ID=settings.run_id,
+        TORCHELASTIC_USE_AGENT_STORE="False",  # rank 0 hosts the store, so each attempt has a fresh one
+        TORCHELASTIC_SIGNALS_TO_HANDLE=",".join(number.name for number in settings.stop_signals),
+    )
+    if settings.virtual_local_rank:
+        env.update(LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=_own_gpu(env.get("CUDA_VISIBLE_DEVICES"), slot))
+    return env
+
+
+def with_probe(env: Mapping[str, str], plan: Mapping[str, Any]) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, (_BOOT, env.get("PYTHONPATH"))))
+    return {**env, "PYTHONPATH": path, VARIABLE: json.dumps(plan)}
+
+
+def _own_gpu(visible: str | None, slot: int) -> str:
+    if visible is None:
+        return str(slot)
+    if slot >= len(visible.split(",")):
+        raise UsageError(f"--virtual-local-rank needs a GPU for each rank, but CUDA_VISIBLE_DEVICES={visible}")
+    return visible.split(",")[slot].strip()

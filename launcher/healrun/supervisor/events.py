@@ -1,0 +1,57 @@
+"""The supervisor's one event loop. It wakes for readable files, signals, and results from threads."""
+
+import collections
+import contextlib
+import os
+import selectors
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+_TICK = 0.5  # conditions that no event announces are looked at this often
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._calls: collections.deque[Callable[[], None]] = collections.deque()
+        self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.watch(self._wake_reader, self._run_calls)
+        signal.set_wakeup_fd(self._wake_writer, warn_on_full_buffer=False)
+
+    def watch(self, file: Any, on_readable: Callable[[], None]) -> None:
+        self._selector.register(file, selectors.EVENT_READ, on_readable)
+
+    def unwatch(self, file: Any) -> None:
+        self._selector.unregister(file)
+
+    def on_signal(self, number: int, handler: Callable[[], None]) -> None:
+        signal.signal(number, lambda *_: self.call_soon(handler))
+
+    def call_soon(self, call: Callable[[], None]) -> None:
+        """Safe from any thread, and from a signal handler."""
+        self._calls.append(call)
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wake_writer, b"\0")
+
+    def run_until(self, done: Callable[[], object], seconds: float = float("inf"), tick: float = _TICK) -> bool:
+        deadline = time.monotonic() + seconds
+        self._turn(0)
+        while not done():
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
+            self._turn(min(left, tick))
+        return True
+
+    def _turn(self, seconds: float) -> None:
+        for key, _ in self._selector.select(seconds):
+            if self._selector.get_map().get(key.fd) is key:  # an earlier handler may have closed it
+                key.data()
+
+    def _run_calls(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._wake_reader, 65536)
+        while self._calls:
+            self._calls.popleft()()

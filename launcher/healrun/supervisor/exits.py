@@ -1,0 +1,40 @@
+"""Works out how each rank ended, from what we saw of the leaders and what the probes said of the rest."""
+
+import signal
+from collections.abc import Sequence
+
+from healrun_policies import Exit
+
+from .probes import Peer
+from .processes import Leader
+
+
+def exits_under(leader: Leader, peers: Sequence[Peer], output: str, until: float) -> list[Exit]:
+    """The exits of a leader and of the ranks that it started. What came after `until` was our own doing."""
+    family = [peer for peer in peers if peer.slot == leader.slot]
+    itself = next((peer for peer in reversed(family) if peer.pid == leader.pid), None)
+    if leader.code == 0:  # whatever became of its children, it was content
+        rank = leader.slot if itself is None or itself.rank is None else itself.rank
+        return [Exit(rank, 0, leader.ended_at)] if leader.ended_at < until else []
+
+    inner = [_exit(peer, peer.rank, peer.code, peer.gone_at, output) for peer in family if _is_inner(peer, leader)]
+    # A shell has no probe. The Python under it that raised last speaks for it.
+    speakers = [peer for peer in family if peer.error and peer.rank is None and leader.code == 1]
+    speaker = itself or max(speakers, key=lambda peer: peer.error_at, default=None)
+    rank = leader.slot if speaker is None or speaker.rank is None else speaker.rank
+    outer = _exit(speaker, rank, leader.code, leader.ended_at, output)
+
+    exits = sorted((exit for exit in (*inner, outer) if exit and exit.at < until), key=lambda exit: exit.at)
+    # After the first failure, a parent terminates its other children and then passes the failure on.
+    return exits[:1] + [exit for exit in exits[1:] if exit is not outer and exit.code != -signal.SIGTERM]
+
+
+def _is_inner(peer: Peer, leader: Leader) -> bool:
+    return peer.rank is not None and peer.pid != leader.pid
+
+
+def _exit(peer: Peer | None, rank: int | None, code: int | None, at: float | None, output: str) -> Exit | None:
+    assert rank is not None
+    if peer and (error := peer.fatal_error):
+        return Exit(rank, code or 1, peer.error_at, error, output)
+    return Exit(rank, code, at, None, output) if code and at else None

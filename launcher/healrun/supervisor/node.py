@@ -1,0 +1,61 @@
+"""What a job holds on this node from its first attempt to its last."""
+
+import os
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.checkpoints import Checkpoints
+from ..record.journal import Journal
+from ..settings import Settings
+from . import interpreter
+from .console import Console
+from .events import Loop
+from .logs import Logs
+from .processes import Processes
+from .signals import Signals
+
+
+class Node:
+    def __init__(self, settings: Settings) -> None:
+        _occupy_standard_streams()
+        self.settings = settings
+        self.job = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self.token = secrets.token_hex(12)  # marks the job's processes
+        self.logs = Logs(settings.logs, settings.run_id)
+        self.console = Console()
+        self._said: set[str] = set()
+        self.journal = Journal(Path.cwd(), self.job, self.console.say, echo=settings.print_events)
+        self.cpus = self._bind_to_numa_nodes()
+        self.loop = Loop()
+        self.signals = Signals(self.loop, settings.stop_signals)
+        self.processes = Processes(self.loop, self.token)
+        self.checkpoints = Checkpoints(self.job, self.loop.call_soon, self.journal.write, self.warn)
+
+    def warn(self, text: str, **fields: Any) -> None:
+        """Tell the user and the record, once."""
+        if text not in self._said:
+            self._said.add(text)
+            self.console.say(text)
+            self.journal.write("warning", text=text, **fields)
+
+    def close(self) -> None:
+        self.processes.close()
+        self.logs.close()
+        self.journal.close()
+        self.loop.run_until(lambda: self.console.flush(1) or self.signals.stopped_by, tick=0)
+
+    def _bind_to_numa_nodes(self) -> list[list[int]]:
+        mode, count = self.settings.numa_binding, self.settings.ranks
+        cpus = interpreter.cpus_near_gpus(self.settings.python, mode, count) if mode else None
+        if mode and not cpus:
+            self.console.say("--numa-binding is ignored: torch could not find the CPUs near each rank's GPU")
+        return cpus or [[]] * count
+
+
+def _occupy_standard_streams() -> None:
+    """If one was closed, the next file opened would take its number and get the ranks' output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

@@ -1,0 +1,169 @@
+"""The supervisor's end of the probes' channel, and what is known of each process that has called."""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from healrun_policies import Error, Option, Script
+
+from ..probe import board
+from ..probe.channel import LARGEST_MESSAGE
+from .events import Loop
+
+Message = dict[str, Any]
+_MOST_GONE_HELPERS = 64  # a job may start and end helper processes without limit
+_MOST_OPTIONS = 5000
+
+
+@dataclass(eq=False)
+class Peer:
+    """A process with a probe in it."""
+
+    pid: int
+    line: socket.socket
+    slot: int = 0  # the leader that it is, or descends from
+    parent: int = 0
+    rank: int | None = None  # None until it joins a process group or trains
+    world_size: int | None = None
+    code: int | None = None  # as its parent reported it
+    gone_at: float | None = None
+    error: Error | None = None
+    error_at: float = 0.0
+    backwards_at_error: int = 0
+    board_file: int | None = None
+    options: list[Option] = field(default_factory=list)
+
+    def count(self, name: str) -> int:
+        raw = b"" if self.board_file is None else os.pread(self.board_file, 8, 8 * board.FIELDS.index(name))
+        return int(struct.unpack("q", raw)[0]) if len(raw) == 8 else 0
+
+    @property
+    def fatal_error(self) -> Error | None:
+        """Its error, unless it caught that and trained on."""
+        return self.error if self.count("backwards") == self.backwards_at_error else None
+
+    def reply(self) -> None:
+        with contextlib.suppress(OSError):
+            self.line.send(b"{}", socket.MSG_NOSIGNAL)
+
+
+class Probes:
+    """One attempt's channel. Its socket has no file, and takes calls only from our own user."""
+
+    def __init__(self, loop: Loop, listeners: list[Callable[[Peer, Message], None]]) -> None:
+        self.address = f"healrun-{secrets.token_hex(12)}"
+        self.peers: list[Peer] = []
+        self.facts: dict[str, Any] = {}
+        self._loop, self._listeners = loop, listeners
+        self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._server.bind(f"\0{self.address}")
+        self._server.listen(4096)
+        self._server.setblocking(False)
+        loop.watch(self._server, self._accept)
+
+    @property
+    def ranks(self) -> list[Peer]:
+        return [peer for peer in self.peers if peer.rank is not None]
+
+    @property
+    def living_ranks(self) -> list[Peer]:
+        return [peer for peer in self.ranks if peer.gone_at is None]
+
+    @property
+    def steps(self) -> int:
+        return max((peer.count("steps") or peer.count("backwards") for peer in self.ranks), default=0)
+
+    def script(self) -> Script:
+        """Options count only from ranks and their parents, not from tools that the script runs."""
+        pids = {pid for peer in self.ranks for pid in (peer.pid, peer.parent)}
+        owners = [peer for peer in self.peers if peer.pid in pids or peer.parent == os.getpid()]
+        options = {(o.program, o.dest, o.flag): o for peer in reversed(owners) for o in peer.options}
+        return Script(tuple(options.values()), dict(self.facts))
+
+    def drain(self) -> None:
+        """Take in everything that has been sent so far."""
+        self._accept()
+        for peer in list(self.peers):
+            self._receive(peer)
+
+    def close(self) -> None:
+        self._loop.unwatch(self._server)
+        self._server.close()
+        for peer in list(self.peers):
+            self._hang_up(peer)
+            if peer.board_file is not None:
+                os.close(peer.board_file)
+                peer.board_file = None
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                line, _ = self._server.accept()
+                pid, user, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                if user != os.geteuid():
+                    line.close()
+                    continue
+                line.setblocking(False)
+                peer = Peer(pid, line)
+                self.peers.append(peer)
+                self._loop.watch(line, lambda peer=peer: self._receive(peer))  # type: ignore[misc]
+
+    def _receive(self, peer: Peer) -> None:
+        for _ in range(1000):  # more than the socket holds, yet a flood cannot keep us here
+            if peer.gone_at is not None:
+                return
+            try:
+                packet, files, _, _ = socket.recv_fds(peer.line, LARGEST_MESSAGE, 1)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:  # it died with a reply unread; its own messages still follow
+                continue
+            if not packet:
+                self._hang_up(peer)
+                return
+            # A message that is cut or malformed costs that message, never the job.
+            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                self._take(peer, json.loads(packet), files)
+            for unwanted in files:
+                os.close(unwanted)
+
+    def _take(self, peer: Peer, message: Message, files: list[int]) -> None:
+        match message["kind"]:
+            case "hello":
+                peer.slot, peer.parent = int(message["slot"]), int(message["parent"])
+            case "rank":
+                peer.rank, peer.world_size = int(message["rank"]), message["world_size"] or peer.world_size
+            case "board" if files and peer.board_file is None:
+                peer.board_file = files.pop()
+            case "error":
+                chain = tuple(map(str, message["chain"])) or ("",)
+                peer.error = Error(chain, message.get("traceback", ""), message["place"], dict(message["facts"]))
+                peer.error_at, peer.backwards_at_error = float(message["at"]), peer.count("backwards")
+            case "child_exit":
+                self._accept()
+                for child in self.peers:
+                    if child.pid == message["pid"]:
+                        child.code = int(message["code"])
+            case "options" if len(peer.options) < _MOST_OPTIONS:
+                peer.options += [Option(**{**o, "choices": tuple(o.get("choices", ()))}) for o in message["options"]]
+            case "fact":
+                self.facts[message["name"]] = message["value"]
+        for listener in self._listeners:
+            listener(peer, message)
+
+    def _hang_up(self, peer: Peer) -> None:
+        if peer.gone_at is not None:
+            return
+        peer.gone_at = time.monotonic()
+        self._loop.unwatch(peer.line)
+        peer.line.close()
+        helpers = [other for other in self.peers if other.gone_at is not None and other.rank is None]
+        if len(helpers) > _MOST_GONE_HELPERS:
+            self.peers.remove(helpers[0])

@@ -1,0 +1,134 @@
+"""Starts, finds, signals and reaps the job's processes, so that none outlives it."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import psutil
+
+from . import janitor
+from .events import Loop
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+
+
+@dataclass
+class Leader:
+    """A process that we started: a rank, or a script that starts ranks. It leads a session of its own."""
+
+    slot: int  # its local rank
+    process: "subprocess.Popen[bytes]"
+    ended_at: float = 0.0
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
+    @property
+    def code(self) -> int | None:
+        return self.process.returncode
+
+
+class Processes:
+    def __init__(self, loop: Loop, word: str) -> None:
+        """`word` is in the environment of each of the job's processes, and of no other."""
+        self.leaders: list[Leader] = []
+        # A shell that execs us may leave us children of its own, such as the tee in `> >(tee log)`.
+        self._strangers = {child.pid for child in psutil.Process().children(recursive=True)}
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans come to us, where we can find them
+        loop.on_signal(signal.SIGCHLD, self.reap)
+        self._janitor = self.start_helper([sys.executable, "-I", "-S", janitor.__file__, word])
+
+    def start_helper(self, command: Sequence[str], stdout: int = subprocess.DEVNULL) -> "subprocess.Popen[bytes]":
+        """A process of healrun's own. It should end when its standard input does."""
+        helper = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=stdout, stderr=subprocess.DEVNULL, bufsize=0, start_new_session=True
+        )
+        self._strangers.add(helper.pid)
+        return helper
+
+    def start(
+        self, command: Sequence[str], env: Mapping[str, str], stdout: int, stderr: int, cpus: Collection[int] = ()
+    ) -> None:
+        supervisor = os.getpid()
+
+        def prepare() -> None:
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            if os.getppid() != supervisor:  # it died before the line above
+                os._exit(1)
+            if cpus:
+                os.sched_setaffinity(0, cpus)
+
+        process = subprocess.Popen(
+            command, env=env, stdout=stdout, stderr=stderr, start_new_session=True, preexec_fn=prepare
+        )
+        self.leaders.append(Leader(len(self.leaders), process))
+        self._tell_janitor()
+
+    def forget_leaders(self) -> None:
+        self.leaders = []
+        self._tell_janitor()  # their ids may be given to others now
+
+    def reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self._strangers.discard(ended[0])
+                for leader in self.leaders:
+                    if leader.pid == ended[0] and leader.code is None:
+                        leader.process.returncode = os.waitstatus_to_exitcode(ended[1])
+                        leader.ended_at = time.monotonic()
+
+    def alive(self, not_below: Collection[int] = ()) -> list[int]:
+        """Every living process of the job, parents first, leaving out the descendants of `not_below`."""
+        children: dict[int, list[int]] = {}
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                with process.oneshot():
+                    # A process whose first thread has ended shows as a zombie, while its others still run.
+                    if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                        children.setdefault(process.ppid(), []).append(pid)
+        found = [pid for pid in children.get(os.getpid(), ()) if pid not in self._strangers]
+        for pid in found:
+            if pid not in not_below:
+                found += children.get(pid, ())
+        return found
+
+    def close(self) -> None:
+        assert self._janitor.stdin
+        self._janitor.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._janitor.wait(10)
+
+    def _tell_janitor(self) -> None:
+        assert self._janitor.stdin
+        with contextlib.suppress(OSError):
+            self._janitor.stdin.write(" ".join(str(leader.pid) for leader in self.leaders).encode() + b"\n")
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def handles(pid: int, number: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        masks = [int(line.split()[1], 16) for line in status if line.startswith(b"SigCgt:")]
+        return bool(masks and masks[0] >> (number - 1) & 1)
+    return False
+
+
+def name_of(pid: int) -> str:
+    try:
+        return psutil.Process(pid).name()
+    except psutil.Error:
+        return ""

@@ -1,0 +1,70 @@
+"""Ends every process of an attempt: politely, then for certain."""
+
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import processes
+from .events import Loop
+from .probes import Probes
+from .processes import Processes
+from .signals import Signals
+
+GRACE = 5.0  # seconds that survivors of a failure get, and so do processes that a rank leaves behind
+_SECONDS_TO_DIE = 30.0  # a process in uninterruptible sleep outlives SIGKILL
+_TICK = 0.05
+
+
+@dataclass
+class Shutdown:
+    loop: Loop
+    processes: Processes
+    probes: Probes
+    signals: Signals
+    saving: Callable[[], bool]  # whether a checkpoint is being written
+    shutdown_timeout: float
+    began_at: float = float("inf")  # of our first signal: what ranks do from then on is no evidence
+
+    def run(self) -> list[int]:
+        """Returns the processes that could not be ended."""
+        # SIGTERM would tear a checkpoint in mid-write.
+        self.loop.run_until(lambda: not self.saving() or self.signals.stopped_by, tick=_TICK)
+        self.began_at = time.monotonic()
+        if self._ranks_alive():
+            # A rank's own children are its to end. A loader worker that died now would break its last save.
+            self._ask(self.processes.alive(not_below=[peer.pid for peer in self.probes.ranks]))
+            self._wait(lambda: not self._ranks_alive())
+        elif not any(leader.code for leader in self.processes.leaders):
+            self.loop.run_until(lambda: not self.processes.alive(), 1.0, _TICK)  # loggers finish by themselves
+        if not self._ranks_alive() and (left := self.processes.alive()):
+            # torch's manager removes the dead ranks' shared memory and then exits by itself.
+            processes.send((pid for pid in left if processes.name_of(pid) != "torch_shm_manager"), signal.SIGTERM)
+            self._wait(lambda: not self.processes.alive())
+        self.loop.run_until(self._kill_all, _SECONDS_TO_DIE, _TICK)
+        self.processes.reap()
+        return self.processes.alive()
+
+    def _ranks_alive(self) -> bool:
+        return bool(self.probes.living_ranks) or any(leader.code is None for leader in self.processes.leaders)
+
+    def _ask(self, pids: list[int]) -> None:
+        processes.send(pids, self.signals.stopped_by or signal.SIGTERM)
+        processes.send(pids, signal.SIGCONT)  # a stopped process cannot act on it
+
+    def _wait(self, gone: Callable[[], bool]) -> None:
+        start = time.monotonic()
+
+        def over() -> bool:
+            if gone() or self.signals.hurry:
+                return True
+            if self.signals.stopped_by:
+                return time.monotonic() > self.began_at + self.shutdown_timeout
+            return time.monotonic() > start + GRACE and not self.saving()
+
+        self.loop.run_until(over, tick=_TICK)
+
+    def _kill_all(self) -> bool:
+        alive = self.processes.alive()
+        processes.send(alive, signal.SIGKILL)
+        return not alive

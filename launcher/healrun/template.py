@@ -1,0 +1,57 @@
+"""Templates such as `--resume {checkpoint}`, with which the user says how to pass a value to the script."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from healrun_policies import Option
+
+_PLACEHOLDER = re.compile(r"\$\{local_rank\}|\{(\w*)\}")
+_VARIABLE = re.compile(r"(env:)([A-Za-z_]\w*)=(.*)|()([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
+
+
+def substitute(text: str, values: Mapping[str, str]) -> str:
+    return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
+
+
+@dataclass(frozen=True)
+class Template:
+    words: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str, placeholders: Sequence[str]) -> "Template":
+        words = shlex.split(text)
+        if not words:
+            raise ValueError("it is empty")
+        known = ", ".join(f"{{{name}}}" for name in placeholders)
+        for word in words:
+            for found in _PLACEHOLDER.finditer(word):
+                if found[1] is not None and found[1] not in placeholders:
+                    raise ValueError(f"{found[0]} is not one of {known}")
+            if re.search("[{}]", _PLACEHOLDER.sub("", word)):
+                raise ValueError(f"a brace in {word} belongs to none of {known}")
+            if word.startswith("env:") and not _VARIABLE.fullmatch(word):
+                raise ValueError(f"{word} should read env:NAME=VALUE")
+        return cls(tuple(words))
+
+    def fill(self, values: Mapping[str, str], options: Sequence[Option]) -> tuple[list[str], dict[str, str]]:
+        """The arguments and environment variables to add. A value stays one word, whatever it holds.
+
+        NAME=VALUE in capitals could be either, so it is both, unless the script's parser would reject the word.
+        """
+        takes_words = not options or any(not option.flag and option.kind == "list" for option in options)
+        args: list[str] = []
+        env: dict[str, str] = {}
+        for before, word in zip(("", *self.words), self.words, strict=False):
+            variable = _VARIABLE.fullmatch(word)
+            is_flags_value = before.startswith("-") and "=" not in before
+            if variable and (variable[1] or not is_flags_value):
+                env[variable[2] or variable[5]] = substitute(variable[3] or variable[6] or "", values)
+                if variable[1] or not takes_words:
+                    continue
+            args.append(substitute(word, values))
+        return args, env
+
+    def __str__(self) -> str:
+        return " ".join(self.words)

@@ -1,0 +1,1 @@
+"""The built-in policies. Each is registered in pyproject.toml, as a plug-in would be."""

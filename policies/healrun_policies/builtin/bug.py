@@ -1,0 +1,45 @@
+"""A bug in the script or its settings. A restart cannot cure it, so at most one is spent on making sure."""
+
+import re
+
+from ..causes import Cause
+from ..evidence import Diagnosis
+from ..history import History
+from ..plan import Grade, Plan, Remedy
+from ..policy import Ladder, Stop, cures, resume
+
+_TRANSIENT = re.compile(
+    r"^[\w.]*(OSError|IOError|Timeout\w*|Connection\w*|HTTP\w*Error|URLError|SSLError|CommError|gaierror"
+    r"|BrokenPipeError|BlockingIOError|FileExistsError|IncompleteRead|EOFError)\b"
+    r"|(?i:timed out|temporar(y|ily)|try again|stale file handle|too many requests)"
+)
+TRUST_OWN_CHECKPOINTS = Remedy(
+    "trust_own_checkpoints",
+    Grade.EXACT,
+    "torch.load refused a checkpoint that this very job wrote; loading those with weights_only=False",
+    fix="save only tensors and plain values, or pass weights_only=False to torch.load",
+    overrides={"trust_own_checkpoints": True},
+)
+
+
+@cures(Cause.USER_ERROR, Cause.BAD_CONFIG, Cause.DEVICE_ASSERT)
+def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    error = diagnosis.facts.get("error", "")
+    fix = f"fix the error at {diagnosis.place}" if diagnosis.place else "fix the error shown above"
+    refused = "Weights only load failed" in error and diagnosis.facts.get("loading_own")
+    if refused and not plan.has(TRUST_OWN_CHECKPOINTS.name):
+        yield TRUST_OWN_CHECKPOINTS
+    if "not_resumed" in diagnosis.facts:
+        yield Stop("going on would throw the job's work away", diagnosis.facts["not_resumed"])
+    elif any(_same_bug(failure.diagnosis, diagnosis) for failure in history.recent):
+        yield Stop("the same error came back, so it is a bug that no restart will cure", fix)
+    elif not diagnosis.evidence.trained and not _TRANSIENT.search(error):
+        yield Stop("it failed before its first step, and would fail the same way again", fix)
+    elif history.repeats(diagnosis.cause) >= 2:
+        yield Stop("it keeps failing, with no new checkpoint in between", fix)
+    else:
+        yield resume()
+
+
+def _same_bug(earlier: Diagnosis, now: Diagnosis) -> bool:
+    return (earlier.cause, earlier.place) == (now.cause, now.place)

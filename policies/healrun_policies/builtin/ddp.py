@@ -1,0 +1,75 @@
+"""DDP's two complaints about gradients. The cure for one can bring on the other, so they share a ladder."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..causes import Cause
+from ..evidence import Diagnosis
+from ..history import History
+from ..plan import Grade, Plan, Remedy
+from ..policy import Ladder, Stop, cures, undo
+
+FIND_UNUSED = Remedy(
+    "find_unused_parameters",
+    Grade.EXACT,
+    "DDP now allows parameters that get no gradient",
+    fix="remove or freeze the unused parameters, or pass find_unused_parameters=True to DDP",
+    cost="one more walk of the autograd graph in each step",
+    overrides={"find_unused_parameters": True},
+)
+NON_REENTRANT = Remedy(
+    "non_reentrant_checkpointing",
+    Grade.EXACT,
+    "activation checkpointing now runs with use_reentrant=False, which DDP can follow",
+    fix="pass use_reentrant=False to torch.utils.checkpoint",
+    overrides={"non_reentrant_checkpointing": True},
+)
+STATIC_GRAPH = Remedy(
+    "static_graph",
+    Grade.EXACT,
+    "DDP now learns from the first step which parameters get gradients, and how often",
+    fix="pass static_graph=True to DDP",
+    overrides={"static_graph": True},
+)
+_OURS = (FIND_UNUSED, NON_REENTRANT, STATIC_GRAPH)
+
+
+@cures(Cause.UNUSED_PARAMETERS, Cause.DDP_MARKED_TWICE, Cause.USER_ERROR)
+def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    reentrant = diagnosis.evidence.script.facts.get("reentrant_checkpointing")
+    names = _unused_names(diagnosis, history)
+    find_unused = replace(FIND_UNUSED, reason=f"{FIND_UNUSED.reason}: {names}") if names else FIND_UNUSED
+    had_unused = diagnosis.cause == Cause.UNUSED_PARAMETERS or FIND_UNUSED.name in history.tried
+    if diagnosis.cause == Cause.USER_ERROR and not _brought_on_by_us(diagnosis, history):
+        return
+
+    # Each rung is a whole setting of the three switches, and is told by the one remedy that is new in it.
+    rungs: Sequence[tuple[Remedy, ...]]
+    if had_unused:
+        rungs = [(find_unused,), (STATIC_GRAPH,)] + [(NON_REENTRANT, find_unused)] * bool(reentrant)
+    else:
+        rungs = [(NON_REENTRANT,)] * bool(reentrant) + [(STATIC_GRAPH,)]
+    for rung in rungs:
+        if rung[0].name not in history.tried:
+            kept = {remedy.name for remedy in rung}
+            yield [*(undo(ours.name) for ours in _OURS if plan.has(ours.name) and ours.name not in kept), *rung]
+
+    if had_unused:
+        fix = f"make every output of forward count in the loss, or freeze {names or 'the unused parameters'}"
+    else:
+        fix = "use each parameter only inside the model's forward, with one backward pass for each forward"
+    yield Stop("no setting of DDP makes this model train", fix)
+
+
+def _brought_on_by_us(diagnosis: Diagnosis, history: History) -> bool:
+    """Whether this is a new error inside DDP or checkpointing, right after one of our switches was thrown."""
+    just_applied = {remedy.name for failure in history.recent[-1:] for remedy in failure.remedies}
+    inside = any(word in diagnosis.shown_by for word in ("reducer.cpp", "static_graph", "CheckpointError"))
+    return inside and any(ours.name in just_applied for ours in _OURS)
+
+
+def _unused_names(diagnosis: Diagnosis, history: History) -> str:
+    for seen in (diagnosis, *(failure.diagnosis for failure in history.recent)):
+        if names := seen.facts.get("unused_parameters"):
+            return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+    return ""

@@ -1,0 +1,21 @@
+"""The store's port was taken. Each attempt gets a free one, but a script may insist on its own."""
+
+from ..causes import Cause
+from ..evidence import Diagnosis
+from ..history import History
+from ..plan import Grade, Plan, Remedy
+from ..policy import Ladder, cures, plain_resume
+
+
+@cures(Cause.PORT_IN_USE)
+def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    port = diagnosis.facts.get("store_port")
+    if port and not plan.has("free_port"):
+        yield Remedy(
+            "free_port",
+            Grade.EXACT,
+            f"port {port} is taken, so the ranks meet on a free one",
+            fix="let the script take its port from MASTER_PORT",
+            overrides={"taken_port": port},
+        )
+    yield from plain_resume(diagnosis, history, "end the process that holds the port, or choose another port")

@@ -1,0 +1,69 @@
+"""From a diagnosis to a decision: ask the policies in turn, within the budget."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from .evidence import Diagnosis
+from .history import History
+from .plan import Grade, Plan, Remedy
+from .policy import Policy, Stop, resume
+
+# Every built-in ladder ends long before this. It bounds a plug-in's ladder that does not.
+MOST_FAILURES_WITHOUT_PROGRESS = 40
+RESTART = Remedy("restart", Grade.EXACT, "there is no good checkpoint to resume from", lasting=False)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_restarts: int | None = None
+    strict: bool = False
+
+    def spent(self, history: History) -> Stop | None:
+        if self.max_restarts is not None and history.restarts >= self.max_restarts:
+            reason = f"--max-restarts {self.max_restarts} allows no further restart"
+            return Stop(reason, "raise --max-restarts, or leave it out")
+        if len(history.recent) >= MOST_FAILURES_WITHOUT_PROGRESS:
+            return Stop(f"{len(history.recent) + 1} attempts in a row failed with no new checkpoint")
+        return None
+
+
+@dataclass(frozen=True)
+class Decision:
+    remedies: tuple[Remedy, ...] = ()
+    stop: Stop | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def decide(
+    diagnosis: Diagnosis, plan: Plan, history: History, policies: Mapping[str, Policy], limits: Limits
+) -> Decision:
+    decision = _climb(diagnosis, plan, history, policies, limits.strict)
+    if decision.stop:
+        return decision
+    if spent := limits.spent(history):
+        fixes = "; ".join(remedy.fix for remedy in decision.remedies if remedy.fix)
+        return Decision(stop=replace(spent, fix=fixes or spent.fix), warnings=decision.warnings)
+    cure = tuple(remedy for remedy in decision.remedies if remedy.name != "resume")
+    start = resume() if diagnosis.evidence.checkpoints else RESTART
+    wait = max(remedy.wait for remedy in decision.remedies)
+    return replace(decision, remedies=(*cure, replace(start, wait=wait)))
+
+
+def _climb(
+    diagnosis: Diagnosis, plan: Plan, history: History, policies: Mapping[str, Policy], strict: bool
+) -> Decision:
+    warnings: list[str] = []
+    for name, policy in policies.items():
+        try:
+            for rung in policy(diagnosis, plan, history) or ():
+                if isinstance(rung, Stop):
+                    return Decision(stop=rung, warnings=tuple(warnings))
+                remedies = (rung,) if isinstance(rung, Remedy) else tuple(rung)
+                altering = [remedy.name for remedy in remedies if Grade(remedy.grade) == Grade.ALTERING]
+                if strict and altering:
+                    warnings.append(f"--strict forbids {', '.join(altering)}: it would alter the experiment")
+                elif remedies:
+                    return Decision(remedies, warnings=tuple(warnings))
+        except Exception as error:  # a plug-in's bug must not cost the job
+            warnings.append(f"the policy {name} failed and was passed over: {error!r}")
+    return Decision(stop=Stop(f"no remedy is left for {diagnosis.cause}"), warnings=tuple(warnings))

@@ -1,0 +1,114 @@
+"""From evidence to a diagnosis: which rank failed first, and why."""
+
+import re
+import signal
+from dataclasses import replace
+
+from . import last_words
+from .causes import Cause
+from .evidence import Diagnosis, Error, Evidence, Exit
+from .signatures import ECHOES, match
+
+_SIGNAL_CAUSES: dict[int, Cause] = {
+    signal.SIGSEGV: Cause.SEGFAULT,
+    signal.SIGILL: Cause.SEGFAULT,
+    signal.SIGFPE: Cause.SEGFAULT,
+    signal.SIGBUS: Cause.SHM_EXHAUSTED,
+    signal.SIGXFSZ: Cause.DISK_FULL,
+    signal.SIGABRT: Cause.UNKNOWN,
+}
+_VAGUE = re.compile(r"NCCL [Ee]rror|CUDA error|CU(BLAS|DNN)_STATUS")
+_SUMMARY_LENGTH = 200
+
+
+def diagnose(evidence: Evidence) -> Diagnosis:
+    return replace(evidence.finding or _blame(evidence), evidence=evidence)
+
+
+def _blame(evidence: Evidence) -> Diagnosis:
+    failed = sorted((exit for exit in evidence.exits if exit.code), key=lambda exit: exit.at)
+    if not failed:
+        return Diagnosis(Cause.UNKNOWN, None, "the attempt ended with no rank seen to fail")
+    diagnoses = [_explain(exit, evidence) for exit in failed]
+    for exit, diagnosis in zip(failed, diagnoses, strict=True):
+        # A death by signal is noticed a moment after its echo, and the echo may be any exception.
+        if exit.code < 0 and not exit.error and diagnosis.cause not in ECHOES and exit.at < failed[0].at + 0.5:
+            return diagnosis
+    if own := [diagnosis for diagnosis in diagnoses if diagnosis.cause not in ECHOES]:
+        return own[0]
+    first = diagnoses[0]
+    finished = [exit.rank for exit in evidence.exits if not exit.code]
+    if finished and first.facts.get("lost_peer"):
+        summary = f"rank {finished[0]} finished while rank {first.rank} still waited for it in a collective"
+        return replace(first, cause=Cause.COLLECTIVE_MISMATCH, rank=finished[0], summary=summary)
+    return replace(first, rank=None)  # only victims spoke
+
+
+def _explain(exit: Exit, evidence: Evidence) -> Diagnosis:
+    """One rank's end, taken by itself. How it ended outranks what it printed."""
+    if exit.error:
+        return _explain_error(exit, exit.error, evidence)
+    # A shell reports its child's death by signal n as 128 + n.
+    number = -exit.code if exit.code < 0 else exit.code - 128
+    if 0 < number < signal.SIGRTMIN and number in signal.valid_signals():
+        return _explain_signal(exit, signal.Signals(number))
+    if printed := last_words.final_traceback(exit.output):
+        return _explain_error(exit, printed, evidence)
+    tail = "\n".join(last_words.lines_of(exit.output)[-10:])
+    return Diagnosis(Cause.UNKNOWN, exit.rank, f"rank {exit.rank} exited with code {exit.code}", tail)
+
+
+def _explain_signal(exit: Exit, sent: signal.Signals) -> Diagnosis:
+    cause = _SIGNAL_CAUSES.get(sent, Cause.KILLED)
+    words = last_words.abort_message(exit.output) if sent == signal.SIGABRT else ""
+    if not words:
+        return Diagnosis(cause, exit.rank, f"rank {exit.rank} was killed by {sent.name}")
+    telling = next((line for line in words.splitlines() if match(line)), words.splitlines()[-1])
+    summary = f"rank {exit.rank} aborted: {_headline(telling.strip().removeprefix('what():'))}"
+    return Diagnosis(match(words) or cause, exit.rank, summary, words)
+
+
+def _explain_error(exit: Exit, error: Error, evidence: Evidence) -> Diagnosis:
+    cause, message = _read_chain(error)
+    facts = {**error.facts, "error": message}
+    shown_by = error.traceback or "\n".join(last_words.lines_of(exit.output)[-10:])
+    verb = "exited:" if message.startswith("SystemExit") else "raised"
+    summary = f"rank {exit.rank} {verb} {_headline(message.removeprefix('SystemExit:'))}"
+
+    if _VAGUE.search(message) and (warnings := last_words.library_warnings(exit.output)):
+        cause = match(f"{message}\n{warnings}") or cause
+    if error.facts.get("usage_error"):
+        cause = Cause.BAD_CONFIG
+    if cause == Cause.DISK_FULL and "SemLock" in error.traceback:  # semaphores live in /dev/shm
+        cause = Cause.SHM_EXHAUSTED
+    if cause == Cause.NETWORK:
+        facts["lost_peer"] = "gloo" in message.lower() or "nccl" in message.lower()
+    if "flaw" in facts:
+        cause = Cause.CORRUPT_CHECKPOINT
+        summary = f"rank {exit.rank} could not load {facts['loading']}: it {facts['flaw']}"
+    elif cause == Cause.CORRUPT_CHECKPOINT and (
+        facts.get("loading_own") or evidence.trained or "DataLoader worker" in message
+    ):
+        cause = Cause.USER_ERROR  # the file has just passed its check again, or it is data
+    return Diagnosis(cause, exit.rank, summary, shown_by, error.place, facts)
+
+
+def _read_chain(error: Error) -> tuple[Cause, str]:
+    """The cause that a chain of exceptions shows, and the message that shows it."""
+    chain = [last_words.without_frames(message) for message in error.chain]
+    matches = [(match(message), message) for message in chain]
+    for cause, message in matches:
+        if cause and cause not in ECHOES:
+            return cause, message
+    if matches[0][0]:
+        return matches[0][0], chain[0]
+    # An echo after the script's own error comes from its clean-up code.
+    return Cause.USER_ERROR, [message for cause, message in matches if not cause][-1]
+
+
+def _headline(message: str) -> str:
+    lines = message.strip().splitlines() or [""]
+    original = [n for n, line in enumerate(lines[:-1]) if line.startswith("Original Traceback")]
+    line = lines[original[-1] + 1] if original else lines[0]
+    line = re.split(r"(?<=\w{3})\. (?=[A-Z])", line)[0]
+    return line if len(line) <= _SUMMARY_LENGTH else line[:_SUMMARY_LENGTH] + "..."

@@ -1,0 +1,76 @@
+"""Plain data about an attempt, and the diagnosis drawn from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .causes import Cause
+
+
+@dataclass(frozen=True)
+class Error:
+    """The exception that ended a process."""
+
+    chain: tuple[str, ...]  # "Type: message" of each exception in the chain, the root cause first
+    traceback: str = ""
+    place: str = ""  # "train.py:88 in main": the innermost frame of the user's own code
+    facts: Mapping[str, Any] = field(default_factory=dict)  # what the probe's hooks knew at that moment
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a rank ended by itself. Ranks that healrun ended have none."""
+
+    rank: int
+    code: int  # negative for a signal
+    at: float = 0.0  # when it raised or else died, on a clock that all ranks of the node share
+    error: Error | None = None
+    output: str = ""  # the tail of what it printed
+
+
+@dataclass(frozen=True)
+class Option:
+    """One option of the script's own argparse parser, with the value that the script got."""
+
+    flag: str  # empty for a positional argument
+    dest: str
+    kind: str  # "switch", "bool", "int", "float", "text", "list" or "other"
+    value: Any = None
+    choices: tuple[str, ...] = ()
+    help: str = ""
+    program: str = ""
+
+
+@dataclass(frozen=True)
+class Script:
+    """What the probe has seen the script do."""
+
+    options: tuple[Option, ...] = ()
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    step: int
+
+
+@dataclass(frozen=True)
+class Evidence:
+    exits: tuple[Exit, ...] = ()
+    step: int = 0  # counted from the start of the job
+    trained: bool = False  # whether this attempt made a step
+    script: Script = Script()
+    checkpoints: tuple[Checkpoint, ...] = ()  # the good ones, best first
+    finding: "Diagnosis | None" = None  # a watcher's reason for ending the attempt
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause
+    rank: int | None
+    summary: str  # one line: "rank 1 was killed by SIGKILL"
+    shown_by: str = ""  # the culprit's traceback or last words
+    place: str = ""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    evidence: Evidence = Evidence()

@@ -1,0 +1,56 @@
+"""Finds, in the tail of a rank's output, the part that the rank died with."""
+
+import re
+
+from .evidence import Error
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+_FRAME = re.compile(r'^\s+File "(.+)", line (\d+), in (.+)')
+_ABORT = re.compile(r"terminate called|Fatal Python error|^\[[EF]\d* .*\.[ch]pp:\d+\]")
+_LIBRARY = re.compile(r"NCCL WARN|block: \[[\d,]+\], thread: \[[\d,]+\] Assertion")
+_TRACEBACK = "Traceback (most recent call last):"
+
+# A traceback with more than this after it was one that the script survived.
+_LINES_AFTER_A_FATAL_ERROR = 12
+_ABORT_LINES = 150  # a C++ abort prints a frame a line
+
+
+def lines_of(output: str) -> list[str]:
+    plain = _RANK_PREFIX.sub("", _COLOUR.sub("", output))
+    return [line for line in plain.splitlines() if line.strip()]
+
+
+def final_traceback(output: str) -> Error | None:
+    """The traceback that the output ends with: all there is to go on where no probe ran."""
+    lines = lines_of(output)
+    starts = [n for n, line in enumerate(lines) if line.endswith(_TRACEBACK)]
+    if not starts:
+        return None
+    body = lines[starts[-1] + 1 :]
+    end = next((n for n, line in enumerate(body) if not line[0].isspace()), len(body))
+    if not 0 < len(body) - end <= _LINES_AFTER_A_FATAL_ERROR:
+        return None
+    frames = [found for line in body[:end] if (found := _FRAME.match(line))]
+    own = [frame for frame in frames if "-packages/" not in frame[1]] or frames
+    place = f"{own[-1][1].rpartition('/')[2]}:{own[-1][2]} in {own[-1][3]}" if own else ""
+    return Error((body[end],), "\n".join([_TRACEBACK, *body]), place)
+
+
+def abort_message(output: str) -> str:
+    """What native code printed as it aborted the process."""
+    lines = lines_of(output)[-_ABORT_LINES:]
+    start = next((n for n, line in enumerate(lines) if _ABORT.search(line)), len(lines))
+    return "\n".join(line for line in lines[start:] if not line.startswith("frame #"))
+
+
+def library_warnings(output: str) -> str:
+    """Lines from NCCL and from CUDA kernels, which explain the vague exception that follows them."""
+    return "\n".join(line for line in lines_of(output)[-_ABORT_LINES:] if _LIBRARY.search(line))
+
+
+def without_frames(message: str) -> str:
+    """A loader worker's error arrives with its traceback in the message. Source lines prove nothing."""
+    if _TRACEBACK not in message:
+        return message
+    return "\n".join(line for line in message.splitlines() if not line.startswith("  "))

@@ -1,0 +1,132 @@
+"""Runs real jobs, and waits on what they do rather than on the clock."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+TRAIN = ROOT / "tests" / "jobs" / "train.py"
+HEALRUN = [sys.executable, "-m", "healrun"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+PATIENCE = 180
+
+KILL_AT_10 = """
+def after_step():
+    if step == 10 and last_rank() and once():
+        die()
+"""
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"never happened: {what}"
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        return holder.getsockname()[1]
+
+
+def write(path, *sources):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(map(textwrap.dedent, sources)))
+    return path
+
+
+def default_signals():
+    for number in signal.SIGINT, signal.SIGHUP, signal.SIGTSTP:
+        signal.signal(number, signal.SIG_DFL)
+
+
+class Job:
+    """A launcher at work in a folder of its own."""
+
+    def __init__(self, folder, words, env=None, launcher=HEALRUN, **popen):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.out = folder, folder / "out"
+        self.tag = f"{folder}-{time.monotonic_ns()}"
+        self.env = {**os.environ, "XDG_STATE_HOME": str(folder / "state"), "TEST_TAG": self.tag, **(env or {})}
+        with open(folder / "console", "wb") as console:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": console, "stderr": subprocess.STDOUT}
+            self.process = subprocess.Popen(
+                [*launcher, *(shlex.split(words) if isinstance(words, str) else words)],
+                cwd=folder,
+                env=self.env,
+                start_new_session=True,
+                **{**streams, "preexec_fn": default_signals, **popen},
+            )
+
+    @property
+    def console(self):
+        return (self.folder / "console").read_text(errors="replace")
+
+    @property
+    def said(self):
+        return [line.removeprefix("healrun: ") for line in self.console.splitlines() if line.startswith("healrun: ")]
+
+    @property
+    def steps(self):
+        log = self.folder / "steps.log"
+        return list(map(int, log.read_text().split())) if log.exists() else []
+
+    @property
+    def result(self):
+        return json.loads((self.folder / "result.json").read_text())
+
+    @property
+    def report(self):
+        return json.loads(subprocess.check_output([*HEALRUN, "report", "--json"], cwd=self.folder))
+
+    @property
+    def attempts(self):
+        return self.report["attempts"]
+
+    @property
+    def failures(self):
+        return [(attempt["cause"], attempt["rank"]) for attempt in self.attempts if attempt["cause"]]
+
+    @property
+    def remedies(self):
+        return [attempt["remedies"] for attempt in self.attempts if attempt["remedies"]]
+
+    def says(self, words):
+        return any(words in line for line in self.said)
+
+    def exits(self, code):
+        assert self.process.wait(PATIENCE) == code, self.console[-4000:]
+        return self
+
+    def succeeds(self):
+        return self.exits(0)
+
+    def fails(self):
+        return self.exits(1)
+
+    def wait_for_files(self, *names):
+        wait_for(lambda: all((self.folder / name).exists() for name in names), names)
+        return self
+
+    def processes(self):
+        """Every living process that this job's launcher started, however it has hidden since."""
+        everyone = psutil.process_iter(["environ", "status"])
+        return [p for p in everyone if (p.info["environ"] or {}).get("TEST_TAG") == self.tag]
+
+    def end(self):
+        for process in self.processes():
+            try:
+                process.kill()
+            except psutil.NoSuchProcess:
+                continue
+        self.process.wait()

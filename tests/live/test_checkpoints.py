@@ -1,0 +1,277 @@
+"""The five rules for checkpoints, on the ways in which scripts really save and load."""
+
+import pytest
+import torch
+
+from harness import KILL_AT_10
+
+TORN_AT_EPOCH_2 = """
+    whole_state = state
+    def state():
+        return {**whole_state(), **({"bomb": DiesWhenSaved()} if epoch == 2 and once() else {})}
+"""
+NAN_FROM_EPOCH_1 = """
+    def after_step():
+        if step == 8 and once("poison"):
+            net.body[0].weight.data.fill_(float("nan"))
+    def after_epoch():
+        if epoch == 3 and net.body[0].weight.isnan().any():
+            die()
+"""
+LOADS_LATEST = """
+    def add_options(parser): pass
+    def load():
+        return torch.load(OUT / "latest.pt") if (OUT / "latest.pt").exists() else None
+"""
+# Parses every name that it lists, keeps one checkpoint, and deletes it before saving the next.
+ROTATES = """
+    def add_options(parser): pass
+    def listed():
+        return sorted(os.listdir(OUT), key=lambda name: int(name.split("_")[1][0]))
+    def save():
+        for name in listed():
+            (OUT / name).unlink()
+        torch.save(state(), OUT / f"epoch_{epoch}.pt")
+    def load():
+        return torch.load(OUT / listed()[-1]) if listed() else None
+"""
+SAVES = {
+    "path": "def save(): torch.save(state(), OUT / 'latest.pt')",
+    "file object": """
+        def save():
+            with open(OUT / "latest.pt", "wb") as file:
+                torch.save(state(), file)
+    """,
+    "rename": """
+        def save():
+            torch.save(state(), OUT / "latest.pt.tmp")
+            os.replace(OUT / "latest.pt.tmp", OUT / "latest.pt")
+    """,
+    "buffer": """
+        import io
+        def save():
+            buffer = io.BytesIO()
+            torch.save(state(), buffer)
+            (OUT / "latest.pt").write_bytes(buffer.getvalue())
+    """,
+    "copy": """
+        import shutil
+        def save():
+            torch.save(state(), OUT / f"epoch_{epoch}.pt")
+            shutil.copyfile(OUT / f"epoch_{epoch}.pt", OUT / "latest.pt")
+    """,
+    "symlink": """
+        def save():
+            torch.save(state(), OUT / f"epoch_{epoch}.pt")
+            (OUT / "latest.pt").unlink(missing_ok=True)
+            (OUT / "latest.pt").symlink_to(f"epoch_{epoch}.pt")
+    """,
+    "no hard links": """
+        def refuse(*_, **__): raise PermissionError
+        os.link = refuse
+        def save(): torch.save(state(), OUT / "latest.pt")
+    """,
+}
+
+
+def redone(job):
+    """The step that the job went back to."""
+    return min(step for step in job.steps if job.steps.count(step) > 1) - 1
+
+
+def set_aside(job):
+    return sorted(path.name for path in job.out.glob(".healrun/*/set-aside/*"))
+
+
+@pytest.mark.parametrize("way", ["path", "file object", "rename", "no hard links"])
+def test_a_torn_save_does_not_cost_the_checkpoint_before_it(train, clean, way):
+    job = train(SAVES[way], LOADS_LATEST, TORN_AT_EPOCH_2).succeeds()
+    assert (job.result["weights"], redone(job)) == (clean, 8)
+    assert set_aside(job) == ["latest.pt.tmp" if way == "rename" else "latest.pt"]
+    assert not list(job.out.rglob("*.spare"))
+    assert not job.says("no way to resume")
+
+
+@pytest.mark.parametrize("way", ["path", "rename", "buffer", "copy", "symlink"])
+def test_three_nan_checkpoints_in_a_row_are_passed_over(train, clean, way):
+    job = train(SAVES[way], LOADS_LATEST, NAN_FROM_EPOCH_1).succeeds()
+    assert (job.result["weights"], redone(job)) == (clean, 4)
+
+
+def test_rotation_neither_loses_the_last_good_one_nor_meets_ours(train, clean):
+    job = train(ROTATES, TORN_AT_EPOCH_2).succeeds()
+    assert (job.result["weights"], redone(job), set_aside(job)) == (clean, 8, ["epoch_2.pt"])
+
+
+def test_a_folder_of_shards_counts_only_when_every_rank_has_written(train, clean):
+    shards = """
+        import shutil
+        def add_options(parser): pass
+        def save():
+            folder = OUT / f"step_{step:02}"
+            folder.mkdir(exist_ok=True)
+            if rank == 0:
+                torch.save(state(), folder / "shard0.pt")
+                shutil.rmtree(OUT / f"step_{step - 4:02}", ignore_errors=True)
+            dist.barrier()
+            if rank == 1:
+                if epoch == 2 and once():
+                    die()
+                torch.save(state(), folder / "shard1.pt")
+        def load():
+            folders = sorted(OUT.glob("*"))
+            return torch.load(folders[-1] / f"shard{rank}.pt") if folders else None
+    """
+    job = train(shards, ranks=2).succeeds()
+    assert (job.result["weights"], redone(job)) == (clean, 8)
+
+
+def test_best_weights_and_results_do_not_displace_a_full_checkpoint(train, clean):
+    others = """
+        def after_step():
+            if step == 10:
+                torch.save(net.state_dict(), OUT / "best.pt")
+                torch.save({"scores": torch.tensor([float("nan")])}, OUT / "latest.pth")
+                if once():
+                    die()
+        plain_state = state
+        def state():
+            return {**plain_state(), "best_loss": float("inf"), "metric": torch.tensor(float("nan"))}
+    """
+    job = train(others).succeeds()
+    assert (job.result["weights"], redone(job), set_aside(job)) == (clean, 8, [])
+
+
+def test_damage_after_the_save_is_found_by_the_crc(train, clean):
+    rot = """
+        def after_step():
+            if step == 10 and once():
+                with open(OUT / "epoch_1.pt", "r+b") as file:
+                    file.seek(file.read().index(bytes(torch.load(file.name)["model"]["body.0.bias"].numpy())))
+                    file.write(bytes(8))
+                die()
+    """
+    job = train(rot).succeeds()
+    assert (job.result["weights"], redone(job), set_aside(job)) == (clean, 4, ["epoch_1.pt"])
+
+
+def test_an_earlier_jobs_torn_checkpoint_gives_way_to_its_predecessor(train, tmp_path, clean):
+    loads_newest = """
+        def add_options(parser): pass
+        def load():
+            return torch.load(max(OUT.glob("*.pt"))) if list(OUT.glob("*.pt")) else None
+    """
+    train(loads_newest, args="--epochs 3").succeeds()
+    torn = tmp_path / "out/epoch_2.pt"
+    torn.write_bytes(torn.read_bytes()[:900])
+    job = train(loads_newest).succeeds()
+    assert (job.result["weights"], job.failures) == (clean, [("corrupt_checkpoint", 0)])
+    assert job.attempts[1]["resumed_from"].endswith("epoch_1.pt")
+
+
+def test_a_damaged_file_that_nothing_can_replace_is_left_alone(train, tmp_path):
+    (tmp_path / "pretrained.pt").write_bytes(b"PK\x03\x04 and no more")
+    job = train(args="--resume pretrained.pt").fails()
+    assert job.failures == [("corrupt_checkpoint", 0)]
+    assert (tmp_path / "pretrained.pt").exists()
+
+
+def test_the_checkpoint_that_the_job_began_from_is_protected_too(train, clean):
+    train(SAVES["path"], args="--epochs 2").succeeds()
+    job = train(SAVES["path"], TORN_AT_EPOCH_2, args="--resume out/latest.pt").succeeds()
+    assert (job.result["weights"], redone(job)) == (clean, 8)
+
+
+@pytest.mark.parametrize(
+    "option, wanted, flags",
+    [
+        ("'--resume', action='store_true'", "args.resume", ""),
+        ("'--init_from', choices=['scratch', 'resume'], default='scratch'", "args.init_from == 'resume'", ""),
+        ("'--go-on'", "args.go_on", "--resume-arg '--go-on {checkpoint}'"),
+        ("'--unrelated'", "os.getenv('RESUME')", "--resume-arg RESUME={checkpoint}"),
+    ],
+)
+def test_ways_of_being_told_to_resume(train, clean, option, wanted, flags):
+    told = f"""
+        def add_options(parser): parser.add_argument({option})
+        def load(): return torch.load(OUT / "latest.pt") if {wanted} else None
+    """
+    job = train(SAVES["path"], told, KILL_AT_10, flags=flags).succeeds()
+    assert (job.result["weights"], redone(job)) == (clean, 8)
+
+
+def test_a_script_that_does_not_resume_is_stopped_before_it_overwrites(train):
+    job = train(SAVES["path"], KILL_AT_10, "def add_options(parser): pass\ndef load(): pass").fails()
+    assert job.steps == list(range(1, 11))
+    assert torch.load(job.out / "latest.pt")["step"] == 8
+    assert "--resume-arg" in job.said[-1]
+
+
+def test_a_script_with_no_way_to_resume_is_told_so_while_it_is_healthy(run):
+    source = """
+        import time, torch
+        net = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        net(torch.ones(2)).sum().backward()
+        optimizer.step()
+        torch.save(net.state_dict(), "model.pt")
+        while "no way to resume" not in open("console").read():
+            time.sleep(0.05)
+    """
+    assert run(source).succeeds().says("--resume-arg")
+
+
+def test_a_retry_that_exits_0_having_done_nothing_has_failed(train):
+    job = train(KILL_AT_10, "def load():\n if args.resume: os._exit(0)").fails()
+    assert job.says("exited without training, and without loading out/epoch_1.pt")
+
+
+def test_a_rank_that_does_not_load_is_caught(train):
+    only_rank_0 = """
+        def load(): return torch.load(args.resume) if args.resume and rank == 0 else None
+        def after_epoch(): time.sleep(600 * bool(args.resume))
+    """
+    job = train(KILL_AT_10, only_rank_0, ranks=2).fails()
+    assert job.failures[-1] == ("bad_config", 1)
+
+
+def test_a_resume_that_drops_the_optimizer_and_the_schedule_is_reported(train):
+    job = train(KILL_AT_10, "def apply(saved): net.load_state_dict(saved['model'])").succeeds()
+    assert job.says("did not restore the optimizer's state")
+    assert job.says("the learning rate is 0.05, where it was 0.033171")
+
+
+def test_a_script_that_fails_on_a_good_checkpoint_has_a_bug_and_loses_none(train):
+    job = train(KILL_AT_10, "def apply(saved): saved['ema']").fails()
+    assert job.failures == [("killed", 0), ("user_error", 0)]
+    assert sorted(path.name for path in job.out.iterdir()) == ["epoch_0.pt", "epoch_1.pt"]
+
+
+def test_a_weights_only_refusal_is_cured_for_the_jobs_own_file_alone(train, tmp_path, clean):
+    torch.save(tmp_path, tmp_path / "foreign.pt")
+    pickles_args = """
+        import pickle
+        plain_state = state
+        def state(): return {**plain_state(), "args": args}
+        def after_epoch():
+            try:
+                torch.load("foreign.pt")
+            except pickle.UnpicklingError:
+                return
+            os._exit(9)
+    """
+    job = train(KILL_AT_10, pickles_args).succeeds()
+    assert (job.result["weights"], job.remedies) == (clean, [["resume"], ["trust_own_checkpoints", "resume"]])
+
+
+def test_spares_stay_few_and_a_failed_job_leaves_its_last_good_checkpoint_in_place(train):
+    many = """
+        def after_step():
+            torch.save({**state(), "bomb": DiesWhenSaved() if step == 15 else 0}, OUT / "latest.pt")
+            while len(list(OUT.glob(".healrun/*/*.spare"))) > 3:
+                time.sleep(0.01)
+        def save(): pass
+    """
+    job = train(many, flags="--max-restarts 0").fails()
+    assert torch.load(job.out / "latest.pt")["step"] == 14
+    assert job.says("last good checkpoint: out/latest.pt (step 14)")

@@ -1,0 +1,137 @@
+"""Which checkpoint is chosen, and what the check of a file finds."""
+
+import contextlib
+
+import pytest
+import torch
+
+from healrun.checkpoints import disk
+from healrun.checkpoints.catalog import Catalog, File
+from healrun.checkpoints.check import flaw_in
+from healrun.checkpoints.proof import losses
+from healrun.probe.contents import Contents
+
+FULL = ("weights", "optimizer")
+
+
+def save(catalog, step, path, kinds=FULL, rank=0, **fields):
+    file = File(path, rank, frozenset(kinds), **{"mark": f"{path}@{step}", "checked": True, **fields})
+    catalog.set_at(step, attempt=1).files.append(file)
+    return file
+
+
+def best(catalog):
+    return catalog.good()[0].path_for() if catalog.good() else None
+
+
+def test_a_set_that_lacks_a_file_of_its_forerunners_is_passed_over():
+    catalog = Catalog()
+    for step, names in (4, ["gen_4.pt", "disc_4.pt", "best.pt"]), (8, ["gen_8.pt"]):
+        for name in names:
+            save(catalog, step, name)
+    assert best(catalog) == "gen_4.pt"
+    save(catalog, 8, "disc_8.pt")
+    assert best(catalog) == "gen_8.pt"
+
+
+def test_a_torn_best_file_does_not_spoil_its_set_but_a_torn_shard_does():
+    catalog = Catalog()
+    save(catalog, 4, "rank0.pt")
+    save(catalog, 4, "best.pt", mark=None)
+    assert best(catalog) == "rank0.pt"
+    save(catalog, 4, "rank1.pt", rank=1, mark=None)
+    assert best(catalog) is None
+
+
+def test_each_rank_is_given_its_own_shard_and_a_steps_folder_is_given_whole():
+    catalog = Catalog()
+    for rank in 0, 1:
+        save(catalog, 4, f"/out/4_rank{rank}.pt", rank=rank)
+    assert catalog.good()[0].path_for(1) == "/out/4_rank1.pt"
+    save(catalog, 8, "/out/step_8/model.pt", ["weights"])
+    save(catalog, 8, "/out/step_8/optimizer.pt", ["optimizer"])
+    assert best(catalog) == "/out/step_8"
+
+
+def test_a_file_that_never_got_its_final_name_comes_second():
+    catalog = Catalog()
+    save(catalog, 4, "/out/last.pt.tmp")
+    catalog.move("/out/last.pt.tmp", "/out/last.pt")
+    save(catalog, 8, "/out/last.pt.tmp")
+    catalog.seal(1, before=9)
+    assert best(catalog) == "/out/last.pt"
+
+
+def test_a_save_before_the_first_step_is_nothing_to_resume_from():
+    catalog = Catalog()
+    save(catalog, 0, "init.pt")
+    assert best(catalog) is None
+
+
+def test_spares_are_bounded_and_always_include_the_last_good_one():
+    catalog = Catalog()
+    good = save(catalog, 1, "last.pt")
+    for step in range(2, 200):
+        save(catalog, step, "last.pt", checked=False, flaw="holds NaN in x" if step % 2 else None)
+        assert good in catalog.needs_spare() and len(catalog.needs_spare()) <= 4
+
+
+def test_memory_of_old_checkpoints_is_bounded():
+    catalog = Catalog()
+    for step in range(1, 200):
+        save(catalog, step, f"{step}.pt")
+        catalog.forget_old()
+    assert (len(catalog.sets), best(catalog)) == (50, "199.pt")
+
+
+def test_the_check_finds_each_kind_of_damage(tmp_path):
+    path = tmp_path / "a.pt"
+    torch.save({"w": torch.ones(100_000)}, path)
+    whole = path.read_bytes()
+    assert flaw_in(path, saved_whole=False) is None
+    for damaged, flaw in [
+        (b"", "is empty"),
+        (whole[:5000], "is cut short"),
+        (whole[:9000] + bytes(4096) + whole[13096:], "fails its CRC check"),
+    ]:
+        path.write_bytes(damaged)
+        assert flaw_in(path, saved_whole=False) == flaw
+    with contextlib.suppress(Exception):
+        torch.save({"unpicklable": lambda: 0}, path)
+    assert flaw_in(path, saved_whole=False) == "was only partly saved"
+
+
+def test_files_saved_without_checksums_are_good(tmp_path):
+    torch.save(torch.ones(9), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(torch.ones(9), tmp_path / "fast.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert [flaw_in(tmp_path / name, saved_whole=True) for name in ("old.pt", "fast.pt")] == [None, None]
+
+
+def test_contents_tell_checkpoints_from_results_and_nan_from_infinity():
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    net.register_buffer("mask", torch.tensor([float("-inf"), float("nan")]))
+    net[0].bias.data = torch.tensor([float("inf"), float("-inf")])
+    saved = {"net": net.state_dict(), "opt": torch.optim.Adam(net.parameters()).state_dict()}
+    assert (Contents(saved).kinds, Contents(saved).first_nan()) == (set(FULL), None)
+    net[0].weight.data[1, 1] = float("nan")
+    assert Contents(saved).first_nan() == Contents(net).first_nan() == "0.weight"
+    assert Contents({"boxes": torch.ones(3), "labels": [torch.ones(1)]}, "latest.pth").kinds == set()
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
+def test_a_pointer_file_is_turned_to_the_good_checkpoint(tmp_path, ending):
+    (tmp_path / "last_checkpoint").write_bytes(f"epoch_3.pt{ending}".encode())
+    (tmp_path / "log.txt").write_text("saved epoch_3.pt")
+    disk.repoint(str(tmp_path / "epoch_3.pt"), str(tmp_path / "epoch_2.pt"), "job")
+    assert (tmp_path / "last_checkpoint").read_bytes() == f"epoch_2.pt{ending}".encode()
+    assert (tmp_path / "log.txt").read_text() == "saved epoch_3.pt"
+
+
+def test_a_learning_rate_that_moved_on_by_its_schedule_is_not_called_reset():
+    saved, now = {"lr": 0.1, "stateful": True}, {"number": 1, "lr": 0.01, "stateful": True}
+    assert losses(saved, now, rate_before=None, first_rate=1.0) == []
+    assert "learning rate is 1," in losses(saved, {**now, "lr": 1.0}, rate_before=None, first_rate=1.0)[0]

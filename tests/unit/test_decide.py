@@ -1,0 +1,98 @@
+import itertools
+
+import pytest
+
+from healrun_policies import Cause, Evidence, Grade, Option, Remedy, resume
+from healrun_policies.options import find_resume_option
+from ladders import POLICIES, Story, failure
+
+
+def test_a_plain_resume_gets_three_repeats_and_backs_off():
+    story, waits = Story(), []
+    while story.after(failure("killed")) == "resume":
+        waits.append(story.decision.remedies[0].wait)
+    assert waits == [0, 2, 8]
+
+
+def test_progress_renews_the_budget_and_the_back_off():
+    story = Story()
+    for _ in range(100):
+        assert story.after(failure("killed"), progress=True) == "resume"
+        assert story.decision.remedies[0].wait == 0
+
+
+def test_causes_that_take_turns_do_not_renew_each_others_budget():
+    story, causes = Story(), itertools.cycle(["killed", "network"])
+    assert [story.after(failure(next(causes))) for _ in range(7)] == ["resume"] * 6 + ["stop"]
+
+
+@pytest.mark.parametrize("cap", [0, 2])
+def test_max_restarts_is_a_hard_cap(cap):
+    story = Story(max_restarts=cap)
+    assert [story.after(failure("killed"), progress=True) for _ in range(cap + 1)] == ["resume"] * cap + ["stop"]
+
+
+@pytest.mark.parametrize("cause", Cause)
+def test_every_ladder_ends_soon(cause):
+    assert len(Story().until_stop(failure(cause))) <= 5
+
+
+def test_with_no_checkpoint_it_is_called_a_restart():
+    assert Story().after(failure("killed", evidence=Evidence())) == "restart"
+
+
+def test_a_bug_gets_one_retry_unless_it_cannot_be_transient():
+    assert Story().until_stop(failure("user_error", error="KeyError: 1")) == ["resume"]
+    assert Story().until_stop(failure("user_error", evidence=Evidence(), error="KeyError: 1")) == []
+    assert Story().until_stop(failure("user_error", evidence=Evidence(), error="OSError: [Errno 5]")) == ["restart"]
+
+
+def test_the_ddp_ladder_undoes_each_switch_that_fails():
+    story, seen = Story(), {"reentrant_checkpointing": True}
+    assert story.after(failure("unused_parameters", seen=seen, unused_parameters=["a.b"])).startswith("find_unused")
+    assert story.after(failure("ddp_marked_twice", seen=seen)) == "undo_find_unused_parameters+static_graph+resume"
+    assert story.plan.overrides == {"static_graph": True}
+    story.after(failure("unused_parameters", seen=seen))
+    assert story.plan.overrides == {"non_reentrant_checkpointing": True, "find_unused_parameters": True}
+    assert story.after(failure("unused_parameters", seen=seen)) == "stop"
+    assert "a.b" in story.decision.stop.fix
+
+
+def test_strict_passes_over_altering_remedies():
+    policies = {"mine": lambda *_: [Remedy("skip", Grade.ALTERING, "why")], **POLICIES}
+    assert Story(policies=policies).after(failure("killed")) == "skip+resume"
+    story = Story(policies=policies, strict=True)
+    assert story.after(failure("killed")) == "resume"
+    assert "--strict forbids skip" in story.decision.warnings[0]
+
+
+def test_a_plug_in_that_raises_or_never_gives_up_is_contained():
+    story = Story(policies={"bad": lambda *_: 1 / 0, "odd": lambda *_: ["text"], "endless": lambda *_: [resume()]})
+    assert len(story.until_stop(failure("killed"))) == 40
+    assert len(story.decision.warnings) == 2
+
+
+def option(flag, kind="text", **more):
+    return Option(flag, flag.strip("-").replace("-", "_"), kind, **more)
+
+
+@pytest.mark.parametrize(
+    "options, found",
+    [
+        ([option("--resume")], "--resume {checkpoint}"),
+        ([option("--resume_from_checkpoint")], "--resume_from_checkpoint {checkpoint}"),
+        ([option("--resume-dir")], "--resume-dir {folder}"),
+        ([option("--auto-resume", "switch"), option("--resume-from")], "--resume-from {checkpoint}"),
+        ([option("--resume", "bool", value=False)], "--resume True"),
+        ([option("--resume", choices=("never", "auto"))], "--resume auto"),
+        ([option("--init_from", choices=("scratch", "resume"))], "--init_from resume"),
+        ([option("--ckpt", help="checkpoint to restore")], "--ckpt {checkpoint}"),
+        ([option("--checkpoint", help="where to save")], "None"),
+        ([option("--checkpoint", value="out/model.pt")], "None"),
+        ([option("--checkpoint-dir")], "None"),
+        ([option("--load-from"), option("--resume-epoch", "int"), option("--no-resume", "switch")], "None"),
+        ([option("--wandb-resume", choices=("allow", "resume"))], "None"),
+    ],
+)
+def test_the_resume_option_is_recognised(options, found):
+    assert str(find_resume_option(options)) == found
