@@ -89,7 +89,6 @@ def test_a_torn_save_does_not_cost_the_checkpoint_before_it(train, clean, way):
     assert (job.result["weights"], redone(job)) == (clean, 8)
     assert set_aside(job) == ["latest.pt.tmp" if way == "rename" else "latest.pt"]
     assert not list(job.out.rglob("*.spare"))
-    assert not job.says("no way to resume")
 
 
 @pytest.mark.parametrize("way", ["path", "rename", "buffer", "copy", "symlink"])
@@ -207,18 +206,21 @@ def test_a_script_that_does_not_resume_is_stopped_before_it_overwrites(train):
     assert "--resume-arg" in job.said[-1]
 
 
-def test_a_script_with_no_way_to_resume_is_told_so_while_it_is_healthy(run):
-    source = """
-        import time, torch
+@pytest.mark.parametrize("loading", ["", "if os.path.exists('m.pt'): net.load_state_dict(torch.load('m.pt'))"])
+def test_a_script_with_no_way_to_resume_is_told_so_while_it_is_healthy(run, loading):
+    source = f"""
+        import os, time, torch
         net = torch.nn.Linear(2, 2)
+        {loading}
         optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-        net(torch.ones(2)).sum().backward()
-        optimizer.step()
-        torch.save(net.state_dict(), "model.pt")
-        while "no way to resume" not in open("console").read():
+        for step in range(2):
+            net(torch.ones(2)).sum().backward()
+            optimizer.step()
+            torch.save(net.state_dict(), "m.pt")
+        while not os.popen("grep -h step...1 .healrun/*/journal*").read():
             time.sleep(0.05)
     """
-    assert run(source).succeeds().says("--resume-arg")
+    assert run(source).succeeds().says("no way to resume") == (not loading)
 
 
 def test_a_retry_that_exits_0_having_done_nothing_has_failed(train):

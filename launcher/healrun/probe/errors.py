@@ -8,9 +8,8 @@ from typing import Any, Callable
 
 from . import channel
 from .hooks import guarded, on_audit, on_import, patch
+from .source import PROBE, is_users_code
 
-_PROBE = os.path.dirname(__file__)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _LONGEST_CHAIN = 4
 
 # Other hooks add a function here that tells what they know about a chain of exceptions.
@@ -22,10 +21,6 @@ def install() -> None:
     on_audit("sys.excepthook", lambda hook, kind, error, traceback: report(error))
     patch(sys, "exit", _exit)
     on_import("multiprocessing.process", lambda module: patch(module.BaseProcess, "run", _run))
-
-
-def is_users_code(path: str) -> bool:
-    return not (path.startswith((_PROBE, _STANDARD_LIBRARY, "<")) or "-packages/" in path)
 
 
 def _exit(real: Any, status: Any = None, /) -> Any:
@@ -54,16 +49,16 @@ def _report_exit(status: Any) -> None:
     handled = sys.exc_info()[1]
     if any(frame.name == "error" and frame.filename.endswith("argparse.py") for frame in stack):
         chain = ["SystemExit: the script rejected its arguments"]
-        channel.send("error", chain=chain, place=_place(stack), facts={"usage_error": True}, status=status)
+        channel.send("error", chain=chain, place=_place(stack), facts={"usage_error": True})
     elif isinstance(handled, Exception):
-        report(handled, status)
+        report(handled)
     elif not (isinstance(status, int) and status > 128):  # that passes on a death by signal
         text = f"code {status}" if isinstance(status, int) else str(status)[:2000]
-        channel.send("error", chain=[f"SystemExit: {text}"], place=_place(stack), facts={}, status=status)
+        channel.send("error", chain=[f"SystemExit: {text}"], place=_place(stack), facts={}, bare=True)
 
 
 @guarded
-def report(error: BaseException, status: Any = 1) -> None:
+def report(error: BaseException) -> None:
     import traceback
 
     chain = [error]
@@ -80,10 +75,9 @@ def report(error: BaseException, status: Any = 1) -> None:
     channel.send(
         "error",
         chain=[_describe(link)[:2500] for link in chain],
-        traceback="".join(part[:2500] for part in parts if not part.startswith(f'  File "{_PROBE}'))[-8000:],
+        traceback="".join(part[:2500] for part in parts if not part.startswith(f'  File "{PROBE}'))[-8000:],
         place=_place(traceback.extract_tb(error.__traceback__)),
         facts=facts,
-        status=status,
     )
 
 
@@ -100,7 +94,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _place(stack: Any) -> str:
-    frames = [frame for frame in stack if not frame.filename.startswith(_PROBE)]
+    frames = [frame for frame in stack if not frame.filename.startswith(PROBE)]
     frames = [frame for frame in frames if is_users_code(frame.filename)] or frames
     if not frames:
         return ""

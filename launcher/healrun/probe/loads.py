@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from typing import Any
 
 from . import channel, errors, ranks, spares, steps
@@ -12,6 +11,7 @@ from .contents import Contents
 from .files import mark_at, mark_in, path_of
 from .hooks import guarded, on_audit, on_import, patch
 from .plan import OVERRIDES, PLAN
+from .source import users_files
 
 _MOST_LOADS_INSPECTED = 256  # beyond that, it is a data set
 _LOOKS_FOR_A_FILE = r"\b(exists|isfile|is_file|isdir|is_dir|glob|listdir|scandir|iterdir)\("
@@ -86,10 +86,7 @@ def _look_for_loading_code() -> None:
 
     A wrong guess costs only a warning, or the lack of one.
     """
-    import traceback
-
-    paths = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
-    for path in filter(os.path.isfile, filter(errors.is_users_code, paths)):
+    for path in users_files() if ranks.rank() == 0 else ():
         with open(path, errors="replace") as file:
             source = file.read(1 << 20)
         if "load" in source and re.search(_FINDS_ITS_CHECKPOINT, source):

@@ -142,7 +142,7 @@ class Probes:
                 peer.rank, peer.world_size = int(message["rank"]), message["world_size"] or peer.world_size
             case "board" if files and peer.board_file is None:
                 peer.board_file = files.pop()
-            case "error":
+            case "error" if not (message.get("bare") and peer.fatal_error):  # such an exit only passes an error on
                 chain = tuple(map(str, message["chain"])) or ("",)
                 peer.error = Error(chain, message.get("traceback", ""), message["place"], dict(message["facts"]))
                 peer.error_at, peer.backwards_at_error = float(message["at"]), peer.count("backwards")
