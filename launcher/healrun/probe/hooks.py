@@ -7,6 +7,7 @@ import sys
 from typing import Any, Callable, TypeVar, cast
 
 from . import channel
+from .source import PROBE
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
@@ -55,7 +56,15 @@ def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
     @functools.wraps(real)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return around(real, *args, **kwargs)
+        try:
+            return around(real, *args, **kwargs)
+        except BaseException as error:
+            # The script's error should not look like ours. From Python 3.11 on, this takes our frames out.
+            trace = error.__traceback__
+            while trace and trace.tb_frame.f_code.co_filename.startswith(PROBE):
+                trace = trace.tb_next
+            error.__traceback__ = trace
+            raise
 
     setattr(owner, name, patched)
 
