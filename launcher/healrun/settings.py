@@ -43,3 +43,6 @@ class Settings:
     logs: LogSettings = LogSettings()
     limits: Limits = field(default_factory=Limits)
     resume_arg: Template | None = None
+    batch_args: Mapping[str, Template] = field(default_factory=dict)  # for "batch" and "accumulation"
+    hang_timeout: float = 60
+    memory_limit: int | None = None

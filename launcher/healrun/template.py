@@ -19,12 +19,31 @@ def substitute(text: str, values: Mapping[str, str]) -> str:
 class Template:
     words: tuple[str, ...]
 
+    NUMBERS = ("batch", "accum", "value", "n", "")  # a template for a number has only one, so any name will do
+
+    @classmethod
+    def for_number(cls, text: str) -> "Template":
+        """A bare flag or key gets the number in the usual way."""
+        if "{" not in text and len(text.split()) == 1:
+            text = f"{text} {{n}}" if text[0] == "-" and text[-1] != "=" else f"{text.removesuffix('=')}={{n}}"
+        template = cls.parse(text, cls.NUMBERS)
+        if not _PLACEHOLDER.search(text):
+            raise ValueError("it has no {n} for the number")
+        return template
+
+    def number_in(self, args: Sequence[str], env: Mapping[str, str]) -> int | None:
+        """The number that the user's own command gives in this template's form."""
+        pattern = r"[ =]".join(map(re.escape, re.split("[ =]", _PLACEHOLDER.sub("\0", str(self)).removeprefix("env:"))))
+        given = " ".join([*(f"{name}={value}" for name, value in env.items()), *args])
+        found = re.findall(rf"(?<!\S){pattern.replace(chr(0), '([0-9]+)', 1)}(?!\S)", given)
+        return int(found[-1]) if found else None
+
     @classmethod
     def parse(cls, text: str, placeholders: Sequence[str]) -> "Template":
         words = shlex.split(text)
         if not words:
             raise ValueError("it is empty")
-        known = ", ".join(f"{{{name}}}" for name in placeholders)
+        known = ", ".join(f"{{{name}}}" for name in placeholders if name)
         for word in words:
             for found in _PLACEHOLDER.finditer(word):
                 if found[1] is not None and found[1] not in placeholders:

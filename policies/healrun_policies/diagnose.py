@@ -4,7 +4,7 @@ import re
 import signal
 from dataclasses import replace
 
-from . import last_words
+from . import last_words, stacks, units
 from .causes import Cause
 from .evidence import Diagnosis, Error, Evidence, Exit
 from .signatures import ECHOES, match
@@ -22,7 +22,22 @@ _SUMMARY_LENGTH = 200
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
-    return replace(evidence.finding or _blame(evidence), evidence=evidence)
+    diagnosis = evidence.finding or _blame(evidence)
+    if diagnosis.cause == Cause.COLLECTIVE_MISMATCH and not evidence.finding:
+        diagnosis = _with_both_sides(diagnosis, evidence)
+    return replace(diagnosis, evidence=evidence)
+
+
+def _with_both_sides(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    places = {exit.rank: exit.error.place if exit.error else stacks.place(exit.crash) for exit in evidence.exits}
+    sites = "; ".join(f"rank {rank} was at {place}" for rank, place in sorted(places.items())[:4] if place)
+    summary = f"{diagnosis.summary}; {sites}" if sites else diagnosis.summary
+    ran_out = [exit for exit in evidence.exits if exit.ran_out_after]
+    if not ran_out or len(ran_out) == len(evidence.exits):
+        return replace(diagnosis, summary=summary, place="")
+    rank, batches = ran_out[0].rank, units.plural(ran_out[0].ran_out_after, "batch")
+    summary = f"rank {rank} ran out of data after {batches}: {summary}"
+    return replace(diagnosis, rank=rank, summary=summary, place="", facts={**diagnosis.facts, "ran_out": True})
 
 
 def _blame(evidence: Evidence) -> Diagnosis:
@@ -61,11 +76,13 @@ def _explain(exit: Exit, evidence: Evidence) -> Diagnosis:
 def _explain_signal(exit: Exit, sent: signal.Signals) -> Diagnosis:
     cause = _SIGNAL_CAUSES.get(sent, Cause.KILLED)
     words = last_words.abort_message(exit.output) if sent == signal.SIGABRT else ""
+    place = stacks.place(exit.crash)
     if not words:
-        return Diagnosis(cause, exit.rank, f"rank {exit.rank} was killed by {sent.name}")
+        shown_by = "\n".join(stacks.lines(exit.crash))
+        return Diagnosis(cause, exit.rank, f"rank {exit.rank} was killed by {sent.name}", shown_by, place)
     telling = next((line for line in words.splitlines() if match(line)), words.splitlines()[-1])
     summary = f"rank {exit.rank} aborted: {_headline(telling.strip().removeprefix('what():'))}"
-    return Diagnosis(match(words) or cause, exit.rank, summary, words)
+    return Diagnosis(match(words) or cause, exit.rank, summary, words, place)
 
 
 def _explain_error(exit: Exit, error: Error, evidence: Evidence) -> Diagnosis:

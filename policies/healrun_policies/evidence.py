@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .causes import Cause
+from .stacks import Stack
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Exit:
     at: float = 0.0  # when it raised or else died, on a clock that all ranks of the node share
     error: Error | None = None
     output: str = ""  # the tail of what it printed
+    crash: Stack = ()  # where it was, if native code crashed
+    ran_out_after: int = 0  # batches, if its loader had just ended
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Script:
 
     options: tuple[Option, ...] = ()
     facts: Mapping[str, Any] = field(default_factory=dict)
+    named: Mapping[str, Option] = field(default_factory=dict)  # "batch" and "accumulation", if the user named them
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Evidence:
     trained: bool = False  # whether this attempt made a step
     script: Script = Script()
     checkpoints: tuple[Checkpoint, ...] = ()  # the good ones, best first
+    spare_bytes: int = 0  # disk space that healrun holds for checkpoints other than the best
     finding: "Diagnosis | None" = None  # a watcher's reason for ending the attempt
 
 

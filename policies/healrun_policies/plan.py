@@ -39,7 +39,7 @@ class Remedy:
 class Plan:
     """Everything that tells one attempt from another."""
 
-    world_size: int
+    ranks_asked_for: int
     checkpoint: Checkpoint | None = None
     remedies: tuple[Remedy, ...] = ()  # those in force
 
@@ -47,8 +47,13 @@ class Plan:
         in_force = {remedy.name: remedy for remedy in self.remedies if remedy.lasting}
         for remedy in remedies:
             in_force.pop(remedy.undoes, None)
+            in_force.pop(remedy.name, None)  # the newest has the last word
             in_force[remedy.name] = remedy
         return replace(self, remedies=tuple(in_force.values()))
+
+    @property
+    def world_size(self) -> int:
+        return int(self.overrides.get("world_size", self.ranks_asked_for))
 
     def has(self, name: str) -> bool:
         return any(remedy.name == name for remedy in self.remedies)

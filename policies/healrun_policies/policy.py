@@ -46,7 +46,10 @@ def undo(name: str) -> Remedy:
 
 def plain_resume(diagnosis: Diagnosis, history: History, fix: str = "") -> Ladder:
     """Resume, backing off on repeats, until the budget is spent."""
-    repeats = history.repeats(diagnosis.cause)
+    repeats = 0
+    for failure in history.recent:
+        if failure.diagnosis.cause == diagnosis.cause:
+            repeats = repeats + 1 if len(failure.remedies) <= 1 else 0  # a real cure earns a fresh budget
     if repeats < len(BACK_OFF):
         yield resume(BACK_OFF[repeats])
     else:

@@ -49,6 +49,7 @@ _TABLE: list[tuple[Cause, list[str]]] = [
             r"No space left on device",
             r"Disk quota exceeded",
             r"PytorchStreamWriter failed writing file.*file write failed",
+            r"basic_ios::clear: iostream error",
             r"inline_container\.cc.*unexpected pos \d+ vs \d+",
         ],
     ),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..probe.files import is_step_folder, moved
+from ..probe.files import is_step_folder, moved, size_of
 
 TORN = "was only partly saved"
 GONE = "has been changed or removed since it was saved"
@@ -45,6 +45,10 @@ class File:
     @property
     def names(self) -> list[str]:
         return [self.path, *self.other_names]
+
+    @property
+    def size(self) -> int:
+        return size_of(self.mark) if self.mark else 0
 
     @property
     def role(self) -> tuple[int, str]:
@@ -160,8 +164,8 @@ class Catalog:
         wanted = [*self.candidates()[:SPARES_KEPT], *reversed(self.sets[-_UNCHECKED_KEPT:])]
         return next((file for saved in wanted for file in saved.sound_files if not file.checked), None)
 
-    def needs_spare(self) -> set[File]:
-        kept = [*self.good()[:SPARES_KEPT], *self.candidates()[:_UNCHECKED_KEPT], *self.sets[-1:]]
+    def needs_spare(self, spares: int = SPARES_KEPT) -> set[File]:
+        kept = [*self.good()[:spares], *self.candidates()[: min(spares, _UNCHECKED_KEPT)], *self.sets[-1:]]
         needed = {file for saved in kept for file in saved.files if not file.flaw}
         # A file that is being overwritten keeps its spare until its successor has proved good.
         settled: set[str] = set()

@@ -13,7 +13,7 @@ from ..probe.files import hidden_folder, mark_at
 from ..record import text
 from ..supervisor.probes import Message, Peer, Probes
 from . import disk
-from .catalog import GONE, TORN, Catalog, File, FileSet, pattern_of
+from .catalog import GONE, SPARES_KEPT, TORN, Catalog, File, FileSet, pattern_of
 from .check import flaw_in, stamp_of
 from .restore import restore
 
@@ -47,6 +47,7 @@ class Checkpoints:
         self._job, self._call_soon, self._write, self._warn = job, call_soon, write, warn
         self._saves: dict[tuple[int, int], _Save] = {}
         self._last_saver: tuple[Peer, float] | None = None
+        self._spares = SPARES_KEPT
         self._hidden_folders: set[str] = set()
         self._announced: FileSet | None = None
         self._best_before: FileSet | None = None
@@ -83,6 +84,10 @@ class Checkpoints:
             case _:
                 return
         self._check_next()
+
+    def bytes_written(self) -> object:
+        """Changes whenever a save begins, ends or grows."""
+        return self._last_saver, [stamp_of(save.file.path) for save in self._saves.values() if save.file]
 
     def being_written(self, now: float) -> bool:
         for save in self._saves.values():
@@ -152,7 +157,7 @@ class Checkpoints:
         self._check_next()
 
     def _release_unneeded(self) -> None:
-        needed = {file.spare for file in self.catalog.needs_spare()}
+        needed = {file.spare for file in self.catalog.needs_spare(1 if self._space_is_short() else self._spares)}
         for saved in self.catalog.sets:
             for file in saved.files:
                 if file.spare and file.spare not in needed and saved.origin != "found":
@@ -160,7 +165,18 @@ class Checkpoints:
                     file.spare = None
         self.catalog.forget_old()
 
+    def _space_is_short(self) -> bool:
+        """Whether our fallback could be what makes the script's next save fail."""
+        files = [file for saved in self.catalog.candidates()[:1] for file in saved.sound_files]
+        return bool(files) and disk.free_space(files[0].path) < 1.2 * sum(file.size for file in files)
+
     # Between attempts.
+
+    def spare_bytes(self) -> int:
+        """The space that would come free if only the best checkpoint kept its spares."""
+        needed = self.catalog.needs_spare(1)
+        extra = [file for file in self.catalog.files() if file.spare and file not in needed]
+        return sum(file.size for file in extra if mark_at(file.path) != file.mark)
 
     def examine(self, path: str) -> dict[str, Any]:
         """Facts about a file that the script failed to load. A bad one that can be replaced is marked bad."""
@@ -215,8 +231,13 @@ class Checkpoints:
         self._best_before = best
         return True
 
-    def restore(self) -> Checkpoint | None:
+    def restore(self, roll_back: bool = False, spares: int | None = None) -> Checkpoint | None:
         """Choose the checkpoint for the next attempt, and put it in place."""
+        if roll_back:
+            self.catalog.good()[0].flaw = "led to NaN twice"
+        self._spares = spares or SPARES_KEPT
+        if spares:
+            self._release_unneeded()
         self.chosen = self._put_in_place()
         self.attempt, self.base_step = self.attempt + 1, 0
         return Checkpoint(self.chosen.path_for(), self.chosen.step) if self.chosen else None

@@ -41,6 +41,13 @@ def put_back(source: str, path: str) -> None:
         shutil.move(partial, path)
 
 
+def free_space(path: str) -> float:
+    try:
+        return shutil.disk_usage(os.path.dirname(path)).free
+    except OSError:
+        return float("inf")
+
+
 def release(spare: str) -> None:
     with contextlib.suppress(OSError):
         os.unlink(spare)

@@ -2,26 +2,25 @@
 
 import math
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from healrun_policies import Cause, Diagnosis
 from healrun_policies.options import find_resume_option
 
 from ..record import text
-from ..supervisor.probes import Message, Peer, Probes
+from ..supervisor.probes import Message, Peer
+from ..watch.watcher import Scene, Watcher
 from .catalog import File, FileSet, pattern_of
 from .check import stamp_of
 from .resume import GIVE_RESUME_ARG, Resume
 
-if TYPE_CHECKING:
-    from ..supervisor.node import Node
-
 _SECONDS_BEFORE_ADVICE = 60.0  # of training with no save yet
 
 
-class ResumeProof:
-    def __init__(self, node: "Node", probes: Probes, resume: Resume) -> None:
-        self._node, self._checkpoints, self._probes, self._resume = node, node.checkpoints, probes, resume
+class ResumeProof(Watcher):
+    def __init__(self, scene: Scene, resume: Resume) -> None:
+        super().__init__(scene)
+        self._checkpoints, self._resume = self.node.checkpoints, resume
         self._source: FileSet | None = None  # what this attempt resumed from
         self._loaders: set[int] = set()  # the processes that loaded it
         self._first_steps: dict[Peer, Message] = {}
@@ -40,7 +39,7 @@ class ResumeProof:
 
     def look(self, now: float) -> Diagnosis | None:
         if self._waiting:
-            self._probes.drain()  # another rank's load may still be in the post
+            self.probes.drain()  # another rank's load may still be in the post
             if not self._source:
                 return self._not_resumed(self._waiting[0].rank, "began to train without loading")
             while self._waiting:
@@ -50,10 +49,10 @@ class ResumeProof:
             self._advise(now)
         return self._ranks_left_out()
 
-    def after_clean_exit(self) -> Diagnosis | None:
+    def last_look(self) -> Diagnosis | None:
         """Some scripts print a complaint about their resume option and exit 0."""
-        trained_before = any(attempt["step"] for attempt in self._node.journal.report["attempts"])
-        if self._source or self._probes.steps or not trained_before:
+        trained_before = any(attempt["step"] for attempt in self.node.journal.report["attempts"])
+        if self._source or self.probes.steps or not trained_before:
             return None
         if self._resume.expected:
             return self._not_resumed(None, "exited without training, and without loading")
@@ -64,10 +63,10 @@ class ResumeProof:
         if self._source and not self._recorded:
             self._recorded = True
             if self._source.sound_files and not self._source.pretrained:
-                self._node.journal.write("resumed", path=self._source.path_for(), step=self._source.step)
+                self.node.journal.write("resumed", path=self._source.path_for(), step=self._source.step)
             chosen = self._resume.chosen
             if chosen and self._resume.expected and self._source.step < chosen.step:
-                self._node.warn(
+                self.node.warn(
                     f"the script resumed from step {self._source.step:,}, "
                     f"although {text.short(chosen.path_for())} (step {chosen.step:,}) is newer"
                 )
@@ -110,7 +109,7 @@ class ResumeProof:
             source.optimizer = now
         if source and source.origin == "saved" and now["number"] <= 2:
             for loss in losses(source.optimizer, now, before, rates.get(1)):
-                self._node.warn(f"the resume is not exact: {loss}")
+                self.node.warn(f"the resume is not exact: {loss}")
 
     def _ranks_left_out(self) -> Diagnosis | None:
         """Ranks that did not load may have been sent the weights. Whether they were shows in a fingerprint."""
@@ -136,10 +135,10 @@ class ResumeProof:
         if self._advised or self._checkpoints.attempt > 1 or not (saves or now > began + _SECONDS_BEFORE_ADVICE):
             return
         self._advised = True
-        script = self._probes.script()
+        script = self.probes.script()
         in_sight = self._resume.template or find_resume_option(script.options) or "finds_its_checkpoint" in script.facts
-        if not in_sight and self._node.settings.limits.max_restarts != 0:
-            self._node.warn(
+        if not in_sight and self.node.settings.limits.max_restarts != 0:
+            self.node.warn(
                 "no way to resume this script is in sight. Unless it loads its latest checkpoint by itself, "
                 f"a failure will end the job: {GIVE_RESUME_ARG}"
             )

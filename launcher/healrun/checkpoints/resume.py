@@ -1,25 +1,15 @@
 """How an attempt is told to resume: by --resume-arg, by the script's own option, or not at all."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from healrun_policies import Script
 from healrun_policies.options import find_resume_option
 
+from ..supervisor.request import Request
 from ..template import Template, substitute
 from .catalog import FileSet
 
 GIVE_RESUME_ARG = 'say how the script resumes, as in --resume-arg "--resume {checkpoint}"'
-
-
-@dataclass
-class Request:
-    """What one rank is given."""
-
-    args: list[str] = field(default_factory=list)
-    env: dict[str, str] = field(default_factory=dict)
-    options: dict[str, str] = field(default_factory=dict)
 
 
 class Resume:
@@ -41,14 +31,6 @@ class Resume:
         if self._option:
             return Request(options={self._option.option.dest: substitute(self._option.value, values)})
         return Request()
-
-    def by_program(self, values: Mapping[str, str]) -> dict[str, dict[str, str]]:
-        """Values of options, sorted by the program whose parser has them."""
-        programs: dict[str, dict[str, str]] = {}
-        for option in self._script.options:
-            if option.dest in values:
-                programs.setdefault(option.program, {})[option.dest] = values[option.dest]
-        return programs
 
     @property
     def advice(self) -> str:

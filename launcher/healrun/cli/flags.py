@@ -44,6 +44,14 @@ def _seconds(text: str) -> float:
     raise ValueError("expected a number of seconds, 0 or more")
 
 
+def _size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", text.strip().upper())
+    count = int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " ")) if found else 0
+    if count < 1 << 20:
+        raise ValueError("expected a size of at least 1M, such as 500M or 48G")
+    return count
+
+
 def port(text: str) -> int:
     if not re.fullmatch(r"\s*[0-9]+\s*", text) or int(text) > 65535:
         raise ValueError("expected a port from 0 to 65535")
@@ -142,6 +150,12 @@ LEGACY = (Flag("use-env", None, False, "Do not pass --local-rank to the script."
 OURS = (
     Flag("resume-arg", _resume_template, None,
          'How to tell the script to resume, such as "--resume {checkpoint}".', from_env=False),
+    Flag("batch-arg", Template.for_number, None,
+         'How to set the batch size, such as "--bs" or "data.batch={n}".', from_env=False),
+    Flag("accum-arg", Template.for_number, None, "How to set gradient accumulation, likewise.", from_env=False),
+    Flag("hang-timeout", _seconds, 60.0, "Seconds without progress before a hang is judged; 0 for never. Default: 60.",
+         from_env=False),
+    Flag("memory-limit", _size, None, "Host memory that the job may use, such as 48G.", from_env=False),
     Flag("strict", None, False, "Forbid remedies that alter the experiment.", from_env=False),
 )
 HELP = Flag("help", None, False, "Show this help.", short="-h", from_env=False)

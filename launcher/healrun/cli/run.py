@@ -48,6 +48,7 @@ def to_settings(values: dict[str, Any], script: Sequence[str], env: Mapping[str,
 
     address, port, run_id = _meeting_point(values, static)
     duplicates = {STDOUT: values["duplicate_stdout_filters"], STDERR: values["duplicate_stderr_filters"]}
+    batch_args = {"batch": values["batch_arg"], "accumulation": values["accum_arg"]}
     return Settings(
         command=command,
         args=args,
@@ -72,6 +73,9 @@ def to_settings(values: dict[str, Any], script: Sequence[str], env: Mapping[str,
         ),
         limits=Limits(values["max_restarts"], values["strict"]),
         resume_arg=values["resume_arg"],
+        batch_args={role: template for role, template in batch_args.items() if template},
+        hang_timeout=values["hang_timeout"],
+        memory_limit=values["memory_limit"],
     )
 
 

@@ -6,7 +6,12 @@ Importing it changes nothing; boot/sitecustomize.py calls install().
 
 import importlib
 
-HOOKS = ("ranks", "errors", "options", "steps", "saves", "loads", "spares", "hiding", "ddp", "store")
+HOOKS = (
+    *("ranks", "errors", "options", "steps", "store", "descriptors"),
+    *("saves", "loads", "spares", "hiding"),
+    *("stacks", "heartbeat", "collectives", "loaders"),
+    *("ddp", "replicas", "nan", "nan_trace"),
+)
 
 
 def install() -> None:

@@ -8,8 +8,15 @@ from typing import Any
 
 from . import channel
 
-FIELDS = ("steps", "backwards")
-STEPS, BACKWARDS = range(len(FIELDS))
+FIELDS = (
+    *("steps", "backwards", "batches", "forwards", "enqueued", "completed"),  # any change in these is activity
+    *("beats", "beats_waiting", "in_backward", "fetching", "fetch_ns", "batches_at_step", "ran_out_after"),
+    *("sample", "batch_key", "dataset_size"),  # of the fetch under way; the sample's index plus one
+    *("asked", "hung"),  # set by the supervisor, to have the heartbeat describe the rank
+)
+STEPS, BACKWARDS, BATCHES, FORWARDS, ENQUEUED, COMPLETED = range(6)
+BEATS, BEATS_WAITING, IN_BACKWARD, FETCHING, FETCH_NS, BATCHES_AT_STEP, RAN_OUT_AFTER = range(6, 13)
+SAMPLE, BATCH_KEY, DATASET_SIZE, ASKED, HUNG = range(13, len(FIELDS))
 SIZE = 8 * len(FIELDS)
 
 counts: Any = memoryview(bytearray(SIZE)).cast("q")

@@ -19,7 +19,7 @@ from .plan import PLAN
 LARGEST_MESSAGE = 128 * 1024
 
 _line: socket.socket | None = None
-_said: dict[str, Any] = {}
+facts: dict[str, Any] = {}
 
 
 def send(kind: str, /, attach: int | None = None, **fields: Any) -> None:
@@ -32,8 +32,8 @@ def send(kind: str, /, attach: int | None = None, **fields: Any) -> None:
 
 def fact(name: str, value: Any) -> None:
     """Report something about the script, unless it has been reported already."""
-    if _said.get(name) != value:
-        _said[name] = value
+    if facts.get(name) != value:
+        facts[name] = value
         send("fact", name=name, value=value)
 
 

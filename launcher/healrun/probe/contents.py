@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-from . import steps
+from . import steps, weights
 
 _WEIGHT = re.compile(r"(^|[._])(weight|bias|running_mean|running_var)(_\w+)?$")
 _MODEL = re.compile(r"(^|_)(model|module|net|network|state_dict|params|generator|discriminator|ema)(_|$)")
@@ -20,8 +20,7 @@ _LONGEST_LIST = 32  # a list of optimizers is short; a list of predictions is no
 class Contents:
     def __init__(self, saved: Any, name: str = "") -> None:
         self._torch = sys.modules["torch"]
-        groups = [group for optimizer in steps.optimizers for group in optimizer.param_groups]
-        self._trained = {self._address(weight) for group in groups for weight in group["params"]} - {0}
+        self._trained = set(map(weights.address, steps.trained_weights())) - {0}
         self._tensors: list[tuple[str, Any]] = []
         self.kinds: set[str] = set()
         self._walk(saved, "", 0)
@@ -30,12 +29,7 @@ class Contents:
             self.kinds.add("extra")
 
     def first_nan(self) -> str | None:
-        for name, tensor in self._tensors:
-            part = steps.local(tensor)
-            # A sum is fast and needs no memory, but is also NaN for +inf beside -inf.
-            if part is not None and part.sum().isnan() and part.float().max().isnan():
-                return name
-        return None
+        return next((name for name, tensor in self._tensors if weights.has_nan(tensor)), None)
 
     def _walk(self, value: Any, name: str, depth: int) -> None:
         torch = self._torch
@@ -44,7 +38,7 @@ class Contents:
         elif isinstance(value, torch.optim.Optimizer):
             self._add_optimizer(value.state)
         elif isinstance(value, torch.Tensor):
-            if isinstance(value, torch.nn.Parameter) or self._address(value) in self._trained:
+            if isinstance(value, torch.nn.Parameter) or weights.address(value) in self._trained:
                 self._add("weights", [(name, value)])
         elif depth > _DEEPEST:
             return
@@ -65,13 +59,13 @@ class Contents:
     def _weights_in(self, mapping: Mapping[Any, Any], name: str) -> list[tuple[str, Any]]:
         """Where weights can be told from other buffers, only they count: a buffer may hold NaN on purpose."""
         tensors = [(str(key), item) for key, item in mapping.items() if isinstance(item, self._torch.Tensor)]
-        weights = [
+        found = [
             (key, tensor)
             for key, tensor in tensors
-            if self._address(tensor) in self._trained or (_WEIGHT.search(key) and "." in key) or key == "weight"
+            if weights.address(tensor) in self._trained or (_WEIGHT.search(key) and "." in key) or key == "weight"
         ]
         is_state_dict = hasattr(mapping, "_metadata") or _MODEL.search(name.lower())
-        return weights or (tensors if is_state_dict else [])
+        return found or (tensors if is_state_dict else [])
 
     def _add_optimizer(self, state: Mapping[Any, Any]) -> None:
         self.kinds.add("optimizer")
@@ -83,8 +77,3 @@ class Contents:
         if tensors:
             self.kinds.add(kind)
             self._tensors += tensors
-
-    @staticmethod
-    def _address(tensor: Any) -> int:
-        part = steps.local(tensor)
-        return 0 if part is None else int(part.data_ptr())

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+import sys
 import weakref
 from typing import Any
 
-from . import channel, errors, steps
+from . import channel, errors, steps, weights
 from .hooks import guarded, on_import, patch, with_arguments
 from .plan import OVERRIDES
 
@@ -19,6 +20,12 @@ def install() -> None:
     on_import("torch.nn.parallel.distributed", lambda m: patch(m.DistributedDataParallel, "__init__", _init))
     on_import("torch.utils.checkpoint", _patch_checkpointing)
     errors.witnesses.append(_witness)
+    steps.at_first_step.append(_note_other_parallelism)
+
+
+def spans_the_world(model: Any) -> bool:
+    """Whether every rank has a replica. Under tensor or pipeline parallelism, DDP runs over smaller groups."""
+    return bool(model.process_group.size() == sys.modules["torch.distributed"].get_world_size())
 
 
 def _init(real: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -37,10 +44,21 @@ def _switched(real: Any, args: Any, kwargs: Any) -> Any:
 @guarded
 def _adopt(model: Any) -> None:
     ignored = getattr(model, "parameters_to_ignore", ())
-    weights = model.module.named_parameters()
-    models[model] = [name for name, weight in weights if weight.requires_grad and name not in ignored]
+    named = list(model.module.named_parameters())
+    models[model] = [name for name, weight in named if weight.requires_grad and name not in ignored]
+    weights.names.update((id(weight), name) for name, weight in named)
+    if not spans_the_world(model):
+        channel.fact("sharded", True)
     if OVERRIDES.get("static_graph") and not getattr(model, "static_graph", False):
         model._set_static_graph()  # older than the constructor's argument
+
+
+@guarded
+def _note_other_parallelism() -> None:
+    """Ranks that train together without DDP share the model out in some way that we cannot follow."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and not models and distributed.is_available() and distributed.is_initialized():
+        channel.fact("sharded", distributed.get_world_size() > 1)
 
 
 def _patch_checkpointing(module: Any) -> None:

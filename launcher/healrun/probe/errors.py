@@ -14,11 +14,13 @@ _LONGEST_CHAIN = 4
 
 # Other hooks add a function here that tells what they know about a chain of exceptions.
 witnesses: list[Callable[[list[BaseException]], dict[str, Any]]] = []
+# And here, what may take long or touch the GPU. They get the exception and its frames, once it has been reported.
+after_report: list[Callable[[BaseException | None, list[Any]], None]] = []
 
 
 def install() -> None:
     # The audit event comes whichever excepthook the script has set.
-    on_audit("sys.excepthook", lambda hook, kind, error, traceback: report(error))
+    on_audit("sys.excepthook", lambda hook, kind, error, traceback: report(error, uncaught=True))
     patch(sys, "exit", _exit)
     on_import("multiprocessing.process", lambda module: patch(module.BaseProcess, "run", _run))
 
@@ -55,10 +57,12 @@ def _report_exit(status: Any) -> None:
     elif not (isinstance(status, int) and status > 128):  # that passes on a death by signal
         text = f"code {status}" if isinstance(status, int) else str(status)[:2000]
         channel.send("error", chain=[f"SystemExit: {text}"], place=_place(stack), facts={}, bare=True)
+        for hook in after_report:
+            hook(None, [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1])
 
 
 @guarded
-def report(error: BaseException) -> None:
+def report(error: BaseException, kind: str = "error", uncaught: bool = False) -> None:
     import traceback
 
     chain = [error]
@@ -73,12 +77,15 @@ def report(error: BaseException) -> None:
         facts.update(witness(chain) or {})
     parts = traceback.format_exception(type(error), error, error.__traceback__)
     channel.send(
-        "error",
+        kind,
+        uncaught=uncaught,
         chain=[_describe(link)[:2500] for link in chain],
         traceback="".join(part[:2500] for part in parts if not part.startswith(f'  File "{PROBE}'))[-8000:],
         place=_place(traceback.extract_tb(error.__traceback__)),
         facts=facts,
     )
+    for hook in after_report:
+        hook(error, [frame for frame, _ in traceback.walk_tb(error.__traceback__)])
 
 
 def _describe(error: BaseException) -> str:

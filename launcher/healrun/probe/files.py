@@ -31,6 +31,10 @@ def mark_of(file: IO[bytes]) -> str:
     return f"{size}-{digest:08x}{zlib.crc32(file.read()):08x}"
 
 
+def size_of(mark: str) -> int:
+    return int(mark.partition("-")[0])
+
+
 def mark_at(path: str | None) -> str | None:
     if not path or not os.path.isfile(path):
         return None

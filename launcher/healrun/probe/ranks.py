@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from typing import Any, Callable
 
 from . import board, channel
 from .hooks import guarded, on_import, patch
 from .plan import PLAN
 
+# Other hooks add functions here, to be called when the process turns out to be a rank.
+on_announce: list[Callable[[], None]] = []
 _rank: int | None = None
 
 
@@ -34,6 +36,8 @@ def announce(number: int | None = None, world_size: int | None = None) -> None:
     _rank = rank() if number is None else number
     channel.send("rank", rank=_rank, world_size=world_size)
     board.share()
+    for hook in on_announce:
+        guarded(hook)()
 
 
 def _patch_c10d(c10d: Any) -> None:

@@ -6,7 +6,7 @@ import atexit
 import io
 import itertools
 import os
-from typing import Any
+from typing import Any, Callable
 
 from . import channel, ranks, spares, steps
 from .contents import Contents
@@ -15,6 +15,8 @@ from .hooks import guarded, on_audit, on_import, patch
 
 _MOST_EXTRAS_A_STEP = 16  # more than this is a cache or a dump of results
 _STEPS_TO_REACH_A_FILE = 20  # a buffer that takes longer was meant for the network
+# Other hooks add functions here, to be called when a save holds NaN.
+on_nan: list[Callable[[], Any]] = []
 _numbers = itertools.count()
 _extras = {"step": 0, "count": 0}
 _waiting: list[Save] = []  # saves whose bytes have yet to reach their file
@@ -42,6 +44,8 @@ class Save:
             spare = None if self.nan else spares.keep(self.path)
             steps.describe_next_steps()
         channel.send("saved", number=self.number, mark=mark, spare=spare)
+        for hook in on_nan if self.nan else ():
+            hook()
 
 
 def install() -> None:

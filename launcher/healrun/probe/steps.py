@@ -10,18 +10,23 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from . import board, channel, ranks
+from . import board, channel, ranks, weights
 from .hooks import guarded, on_import, patch
 from .plan import PLAN
 
 # The first update after a resume has the checkpoint's learning rate; a scheduler that was reset shows in the second.
 _STEPS_DESCRIBED = 2
+_STEPS_TO_SEE_ACCUMULATION = 8
 _SECONDS_TO_AWAIT_VERDICT = 60
 
 # Other hooks add functions to these lists.
 at_first_step: list[Callable[[], None]] = []
 before_backward: list[Callable[[], None]] = []
-optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+before_step: list[Callable[[int], None]] = []
+on_loss: list[Callable[[Any], None]] = []
+on_optimizer: list[Callable[[], None]] = []
+optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # a set that keeps its order
+_backwards_a_step: list[int] = []
 _lead: Callable[[], Any] = lambda: None  # noqa: E731 - a weak reference to the first optimizer that stepped
 _backwards_at_last_step = 0
 _describe_until = _STEPS_DESCRIBED
@@ -39,6 +44,11 @@ def position() -> int:
 
 def trained() -> bool:
     return bool(board.counts[board.STEPS])
+
+
+def trained_weights() -> list[Any]:
+    groups = [group for optimizer in list(optimizers) for group in getattr(optimizer, "param_groups", ())]
+    return [weight for group in groups for weight in group["params"]]
 
 
 def describe_next_steps() -> None:
@@ -62,41 +72,34 @@ def optimizer_state() -> dict[str, Any]:
     if optimizer is None:
         return {}
     rate = optimizer.param_groups[0].get("lr")
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     return {
         "lr": None if rate is None else float(rate),
         "stateful": any(value is not None for state in optimizer.state.values() for value in state.values()),
-        "weights": fingerprint(weights[:2] + weights[-2:]),
+        "weights": weights.fingerprint([weight for group in optimizer.param_groups for weight in group["params"]]),
     }
 
 
-def local(tensor: Any) -> Any:
-    """This rank's plain part of a tensor, or None. Arithmetic on a sharded one could start a collective."""
-    torch = sys.modules["torch"]
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if plain and tensor.device.type in ("cpu", "cuda", "xpu") and tensor.is_floating_point():
-        return tensor.detach() if tensor.element_size() > 1 and tensor.numel() else None
-    return None
-
-
-def fingerprint(weights: list[Any]) -> float:
-    parts = [part for part in map(local, weights) if part is not None]
-    return sum(float(part.flatten()[:4096].cpu().double().abs().sum()) for part in parts)
-
-
 def _backward(real: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not compiling():
-        _count_backward()
-    return real(*args, **kwargs)
+    if compiling() or board.counts[board.IN_BACKWARD]:  # activation checkpointing runs one inside another
+        return real(*args, **kwargs)
+    _count_backward(args[0] if args else kwargs.get("tensors"))
+    board.counts[board.IN_BACKWARD] = 1
+    try:
+        return real(*args, **kwargs)
+    finally:
+        board.counts[board.IN_BACKWARD] = 0
 
 
 @guarded
-def _count_backward() -> None:
-    if not board.shared and not ranks.in_loader_worker():
+def _count_backward(loss: Any) -> None:
+    if ranks.in_loader_worker():
+        return
+    if not board.shared:
         ranks.announce()
     for hook in before_backward:
         hook()
+    for watch in on_loss:
+        watch(loss)
     board.counts[board.BACKWARDS] += 1
 
 
@@ -116,7 +119,11 @@ def _adopt(optimizer: Any, hooked: bool) -> None:
     global _is_compiling
     compiler = getattr(sys.modules["torch"], "compiler", None)
     _is_compiling = getattr(compiler, "is_dynamo_compiling", _is_compiling)
-    optimizers.add(optimizer)
+    optimizers[optimizer] = None
+    if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
+        channel.fact("sharded", True)
+    for hook in on_optimizer:
+        hook()
     if not hooked and not hasattr(type(optimizer).step, "_healrun"):
         patch(type(optimizer), "step", _step)
         type(optimizer).step._healrun = True
@@ -138,6 +145,9 @@ def _count_step(optimizer: Any, closure: Any) -> None:
     backwards = board.counts[board.BACKWARDS] + bool(closure)  # a closure's backward pass is yet to come
     if backwards == _backwards_at_last_step:
         return
+    if len(_backwards_a_step) < _STEPS_TO_SEE_ACCUMULATION:
+        _backwards_a_step.insert(0, backwards - _backwards_at_last_step)
+        channel.fact("accumulation", max(_backwards_a_step, key=_backwards_a_step.count))
     _backwards_at_last_step = backwards
     if not board.shared:
         ranks.announce()
@@ -152,4 +162,7 @@ def _count_step(optimizer: Any, closure: Any) -> None:
         channel.send("step", number=number, awaited=awaited, **(optimizer_state() or {}))
         if awaited:  # an attempt that did not load its checkpoint ends here, before it can overwrite anything
             channel.await_reply(_SECONDS_TO_AWAIT_VERDICT)
+    for watch in before_step:
+        watch(number)
+    board.counts[board.BATCHES_AT_STEP] = board.counts[board.BATCHES]
     board.counts[board.STEPS] = number

@@ -7,6 +7,8 @@ import time
 from collections import Counter
 from typing import Any
 
+from healrun_policies.units import plural
+
 from .report import Report, remedies_in_force
 
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -16,10 +18,6 @@ _LINES_QUOTED = 24  # with our own lines, one screen
 def printable(text: str) -> str:
     """What a rank wrote must not steer the terminal when we quote it."""
     return _CONTROL.sub("", text)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def short(path: str) -> str:
@@ -77,7 +75,7 @@ def report(report: Report) -> list[str]:
     for attempt in report["attempts"]:
         lines += ["", *_attempt(attempt)]
     if report["warnings"]:
-        lines += ["", "warnings:", *(f"  {warning}" for warning in report["warnings"])]
+        lines += ["", "warnings:", *(f"  {line}" for warning in report["warnings"] for line in warning.splitlines())]
     if in_force := remedies_in_force(report):
         lines += ["", "remedies in force:"]
     for details in in_force:

@@ -4,14 +4,21 @@ import os
 import signal
 import time
 from dataclasses import replace
-from typing import Protocol
+from typing import Any
 
-from healrun_policies import Cause, Diagnosis, Evidence, Exit, Plan, Script
+from healrun_policies import Cause, Diagnosis, Evidence, Exit, History, Plan, Script
 from healrun_policies.diagnose import diagnose
 
 from ..checkpoints.proof import ResumeProof
 from ..checkpoints.resume import Resume
 from ..settings import UsageError
+from ..watch.effects import Effects
+from ..watch.memory import Memory
+from ..watch.non_finite import NonFinite
+from ..watch.progress import Progress
+from ..watch.replicas import Replicas
+from ..watch.stragglers import Stragglers
+from ..watch.watcher import Scene, Watcher
 from . import processes
 from .environment import rank_environment, with_probe
 from .exits import exits_under
@@ -19,27 +26,26 @@ from .node import Node
 from .output import Output
 from .ports import Port
 from .probes import Message, Peer, Probes
+from .request import Request, batch_request
 from .shutdown import GRACE, Shutdown
 
-
-class Watcher(Protocol):
-    """Looks for a failure that no exit would show. Each attempt has its own, so no state carries over."""
-
-    def hear(self, peer: Peer, message: Message) -> None: ...
-    def look(self, now: float) -> Diagnosis | None: ...
+WATCHERS = (NonFinite, Memory, Progress, Effects, Stragglers, Replicas)
 
 
 class Attempt:
-    def __init__(self, node: Node, plan: Plan, restarts: int, script: Script) -> None:
+    def __init__(self, node: Node, plan: Plan, history: History, script: Script) -> None:
         self.error_files: dict[int, str] = {}
-        self._node, self._plan, self._restarts = node, plan, restarts
+        self._node, self._plan, self._restarts = node, plan, history.restarts
+        self._script = script
+        self._examined: dict[str, dict[str, Any]] = {}
         self._outputs: list[Output] = []
         self._finding: Diagnosis | None = None
         self._port = Port(node.settings.master_port)
         self._probes = Probes(node.loop, [self._hear])
         self._resume = Resume(node.checkpoints.chosen, node.settings.resume_arg, script)
-        self._proof = ResumeProof(node, self._probes, self._resume)
-        self._watchers: list[Watcher] = [self._proof]
+        scene = Scene(node, self._probes, plan, history)
+        self._proof = ResumeProof(scene, self._resume)
+        self._watchers: list[Watcher] = [self._proof, *(watcher(scene) for watcher in WATCHERS)]
         self._shutdown = Shutdown(
             node.loop, node.processes, self._probes, node.signals, self._saving, node.settings.shutdown_timeout
         )
@@ -49,9 +55,10 @@ class Attempt:
         node.signals.target = self
         try:
             self._start()
-            node.loop.run_until(self._over)
+            node.loop.run_until(self._over, tick=0.1)
             # If only victims have spoken so far, the culprit is probably still on its way out.
             node.loop.run_until(self._culprit_known, GRACE, tick=0.05)
+            self._let_watchers_revise()
         finally:
             self._end()
         evidence = self._gather()
@@ -88,8 +95,10 @@ class Attempt:
 
     def _command(self, slot: int, env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         node, plan = self._node, self._plan
-        resume = self._resume.for_rank(slot)
-        words = (*node.settings.args, *plan.args, *resume.args)
+        given = Request(plan.args, {}, plan.options)
+        given += batch_request(plan, node.settings.batch_args, self._script)
+        given += self._resume.for_rank(slot)
+        words = (*node.settings.args, *given.args)
         probe_plan = {
             "job": node.job,
             "token": node.token,
@@ -97,12 +106,13 @@ class Attempt:
             "slot": slot,
             "port": self._port.number,
             "overrides": plan.overrides,
-            "options": self._resume.by_program({**plan.options, **resume.options}),
+            "options": given.options_by_program(self._script),
+            "base_step": plan.checkpoint.step if plan.checkpoint else 0,
             "resuming": self._resume.expected,
             **node.checkpoints.for_probe(),
         }
         command = [*node.settings.command, *(word.replace("${local_rank}", str(slot)) for word in words)]
-        return command, with_probe({**env, **resume.env}, probe_plan)
+        return command, with_probe({**env, **given.env}, probe_plan)
 
     def _cannot_start(self, program: str, error: OSError) -> None:
         problem = f"cannot run {program!r}: {error.strerror}"
@@ -121,7 +131,11 @@ class Attempt:
 
     def _over(self) -> bool:
         codes = [leader.code for leader in self._node.processes.leaders]
-        if self._node.signals.stopped_by or any(codes) or None not in codes:
+        if self._node.signals.stopped_by or any(codes):
+            return True
+        if None not in codes:
+            self._probes.drain()  # NaN in the very last step is still a failure
+            self._finding = next(filter(None, (watcher.last_look() for watcher in self._watchers)), None)
             return True
         for watcher in self._watchers:
             self._finding = self._finding or watcher.look(time.monotonic())
@@ -157,30 +171,49 @@ class Attempt:
             for exit in exits_under(leader, self._probes.peers, output.tail, until)
         )
 
-    def _gather(self) -> Evidence:
-        node, steps = self._node, self._probes.steps
+    def _diagnosis(self) -> Diagnosis | None:
+        """Why the attempt failed, from what is known so far; None if it has not."""
         exits = self._exits()
-        failed = any(exit.code for exit in exits)
-        if not (failed or self._finding or node.signals.stopped_by):
-            self._finding = self._proof.after_clean_exit()
-        self._proof.conclude()
+        if not (self._finding or any(exit.code for exit in exits)):
+            return None
+        steps = self._probes.steps
         if not steps:
             exits = tuple(map(self._with_file_examined, exits))
-        node.checkpoints.end_attempt(finished=not (failed or self._finding or node.signals.stopped_by))
+        return diagnose(Evidence(exits, trained=steps > 0, finding=self._finding))
+
+    def _let_watchers_revise(self) -> None:
+        self._probes.drain()
+        if self._node.signals.stopped_by or not (first := self._diagnosis()):
+            return
+        revised = first
+        for watcher in self._watchers:
+            revised = watcher.revise(revised)
+        if revised is not first:
+            self._finding = revised
+
+    def _gather(self) -> Evidence:
+        node, steps = self._node, self._probes.steps
+        diagnosis = self._diagnosis()
+        self._proof.conclude()
+        node.checkpoints.end_attempt(finished=not (diagnosis or node.signals.stopped_by))
         node.loop.run_until(lambda: not node.checkpoints.checking or node.signals.hurry)
         return Evidence(
-            exits=exits,
+            exits=diagnosis.evidence.exits if diagnosis else self._exits(),
             step=node.checkpoints.base_step + steps,
             trained=steps > 0,
             script=self._probes.script(),
             checkpoints=node.checkpoints.good(),
+            spare_bytes=node.checkpoints.spare_bytes(),
             finding=self._finding,
         )
 
     def _with_file_examined(self, exit: Exit) -> Exit:
         if not (exit.error and "loading" in exit.error.facts):
             return exit
-        facts = {**exit.error.facts, **self._node.checkpoints.examine(exit.error.facts["loading"])}
+        path = exit.error.facts["loading"]
+        if path not in self._examined:
+            self._examined[path] = self._node.checkpoints.examine(path)
+        facts = {**exit.error.facts, **self._examined[path]}
         return replace(exit, error=replace(exit.error, facts=facts))
 
     # What Signals asks of the running attempt.

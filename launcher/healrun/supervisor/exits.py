@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from healrun_policies import Exit
 
+from ..watch.examine import parse_dump
 from .probes import Peer
 from .processes import Leader
 
@@ -15,7 +16,8 @@ def exits_under(leader: Leader, peers: Sequence[Peer], output: str, until: float
     itself = next((peer for peer in reversed(family) if peer.pid == leader.pid), None)
     if leader.code == 0:  # whatever became of its children, it was content
         rank = leader.slot if itself is None or itself.rank is None else itself.rank
-        return [Exit(rank, 0, leader.ended_at)] if leader.ended_at < until else []
+        ran_out_after = itself.count("ran_out_after") if itself else 0
+        return [Exit(rank, 0, leader.ended_at, ran_out_after=ran_out_after)] if leader.ended_at < until else []
 
     inner = [_exit(peer, peer.rank, peer.code, peer.gone_at, output) for peer in family if _is_inner(peer, leader)]
     # A shell has no probe. The Python under it that raised last speaks for it.
@@ -35,6 +37,9 @@ def _is_inner(peer: Peer, leader: Leader) -> bool:
 
 def _exit(peer: Peer | None, rank: int | None, code: int | None, at: float | None, output: str) -> Exit | None:
     assert rank is not None
+    ran_out_after = peer.count("ran_out_after") if peer else 0
     if peer and (error := peer.fatal_error):
-        return Exit(rank, code or 1, peer.error_at, error, output)
-    return Exit(rank, code, at, None, output) if code and at else None
+        return Exit(rank, code or 1, peer.error_at, error, output, ran_out_after=ran_out_after)
+    _, fatal, dump = peer.dumped().rpartition("Fatal Python error") if peer else ("", "", "")
+    crash = parse_dump(dump, peer.main_thread) if peer and fatal else []
+    return Exit(rank, code, at, None, output, crash[0] if crash else (), ran_out_after) if code and at else None

@@ -13,6 +13,7 @@ from .attempt import Attempt
 from .logs import pass_on_error_file
 from .node import Node
 from .plug_ins import load_policies
+from .request import named_options
 from .story import Story
 
 
@@ -38,7 +39,7 @@ class Job:
         plan, history = Plan(node.settings.ranks), History()
         while not node.signals.stopped_by:
             story.attempt_begins(history.restarts + 1, plan)
-            attempt = Attempt(node, plan, history.restarts, self._script)
+            attempt = Attempt(node, plan, history, self._script)
             evidence = self._remember_script(attempt.run())
             story.attempt_ended(evidence, attempt.world_size)
             if node.signals.stopped_by:
@@ -65,15 +66,16 @@ class Job:
         """An attempt that dies early has seen less of the script than the ones before it."""
         seen = evidence.script
         options = {(o.program, o.dest, o.flag): o for o in (*self._script.options, *seen.options)}
-        self._script = Script(tuple(options.values()), {**self._script.facts, **seen.facts})
+        script, settings = Script(tuple(options.values()), {**self._script.facts, **seen.facts}), self._node.settings
+        self._script = replace(script, named=named_options(settings.batch_args, settings.args, script))
         return replace(evidence, script=self._script)
 
     def _apply(self, decision: Decision, plan: Plan) -> Plan:
-        checkpoints = self._node.checkpoints
-        checkpoint = checkpoints.restore()
+        checkpoints, plan = self._node.checkpoints, plan.apply(decision.remedies)
+        checkpoint = checkpoints.restore(plan.overrides.get("roll_back", False), plan.overrides.get("spares"))
         altering = any(remedy.grade == Grade.ALTERING for remedy in decision.remedies)
         self._story.decision(decision, checkpoint, pinned=checkpoints.pin() if altering else None)
-        return replace(plan.apply(decision.remedies), checkpoint=checkpoint)
+        return replace(plan, checkpoint=checkpoint)
 
     def _succeed(self) -> int:
         self._node.checkpoints.release_after_success()

@@ -4,11 +4,11 @@ import os
 import secrets
 import time
 from pathlib import Path
-from typing import Any
 
 from ..checkpoints.checkpoints import Checkpoints
 from ..record.journal import Journal
 from ..settings import Settings
+from ..watch.limits import KernelLimits
 from . import interpreter
 from .console import Console
 from .events import Loop
@@ -28,17 +28,18 @@ class Node:
         self._said: set[str] = set()
         self.journal = Journal(Path.cwd(), self.job, self.console.say, echo=settings.print_events)
         self.cpus = self._bind_to_numa_nodes()
+        self.kernel_limits = KernelLimits()
         self.loop = Loop()
         self.signals = Signals(self.loop, settings.stop_signals)
         self.processes = Processes(self.loop, self.token)
         self.checkpoints = Checkpoints(self.job, self.loop.call_soon, self.journal.write, self.warn)
 
-    def warn(self, text: str, **fields: Any) -> None:
-        """Tell the user and the record, once."""
-        if text not in self._said:
-            self._said.add(text)
-            self.console.say(text)
-            self.journal.write("warning", text=text, **fields)
+    def warn(self, text: str, once_for: str = "") -> None:
+        """Tell the user and the record, unless they have had this text, or another on the same topic."""
+        if (once_for or text) not in self._said:
+            self._said.add(once_for or text)
+            self.console.say(*text.splitlines())
+            self.journal.write("warning", text=text)
 
     def close(self) -> None:
         self.processes.close()

@@ -38,11 +38,37 @@ class Peer:
     error_at: float = 0.0
     backwards_at_error: int = 0
     board_file: int | None = None
+    uncaught: bool = False  # whether its error reached the top of the script
+    is_worker: bool = False  # of a DataLoader
+    stack_file: int | None = None
+    heart: int | None = None  # the kernel's id of the heartbeat's thread
+    main_thread: int | None = None  # Python's id of the thread that trains
+    description: Message | None = None  # its answer to the last request
     options: list[Option] = field(default_factory=list)
 
     def count(self, name: str) -> int:
         raw = b"" if self.board_file is None else os.pread(self.board_file, 8, 8 * board.FIELDS.index(name))
         return int(struct.unpack("q", raw)[0]) if len(raw) == 8 else 0
+
+    def set(self, name: str, value: int) -> None:
+        if self.board_file is not None:
+            os.pwrite(self.board_file, struct.pack("q", value), 8 * board.FIELDS.index(name))
+
+    @property
+    def activity(self) -> bytes:
+        return b"" if self.board_file is None else os.pread(self.board_file, 8 * (board.COMPLETED + 1), 0)
+
+    def dumped(self) -> str:
+        """What its faulthandler has written."""
+        if self.stack_file is None:
+            return ""
+        return os.pread(self.stack_file, os.fstat(self.stack_file).st_size, 0).decode("ascii", "replace")
+
+    def close_files(self) -> None:
+        for descriptor in self.board_file, self.stack_file:
+            if descriptor is not None:
+                os.close(descriptor)
+        self.board_file = self.stack_file = None
 
     @property
     def fatal_error(self) -> Error | None:
@@ -98,9 +124,7 @@ class Probes:
         self._server.close()
         for peer in list(self.peers):
             self._hang_up(peer)
-            if peer.board_file is not None:
-                os.close(peer.board_file)
-                peer.board_file = None
+            peer.close_files()
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -142,10 +166,19 @@ class Probes:
                 peer.rank, peer.world_size = int(message["rank"]), message["world_size"] or peer.world_size
             case "board" if files and peer.board_file is None:
                 peer.board_file = files.pop()
+            case "stack_file" if files and peer.stack_file is None:
+                peer.stack_file = files.pop()
+            case "heart":
+                peer.heart, peer.main_thread = int(message["thread"]), int(message["main"])
+            case "worker":
+                peer.is_worker = True
+            case "description" if message["asked"] == peer.count("asked"):
+                peer.description = message
             case "error" if not (message.get("bare") and peer.fatal_error):  # such an exit only passes an error on
                 chain = tuple(map(str, message["chain"])) or ("",)
                 peer.error = Error(chain, message.get("traceback", ""), message["place"], dict(message["facts"]))
                 peer.error_at, peer.backwards_at_error = float(message["at"]), peer.count("backwards")
+                peer.uncaught = bool(message.get("uncaught"))
             case "child_exit":
                 self._accept()
                 for child in self.peers:
@@ -164,6 +197,8 @@ class Probes:
         peer.gone_at = time.monotonic()
         self._loop.unwatch(peer.line)
         peer.line.close()
+        if peer.rank is None:
+            peer.close_files()
         helpers = [other for other in self.peers if other.gone_at is not None and other.rank is None]
         if len(helpers) > _MOST_GONE_HELPERS:
             self.peers.remove(helpers[0])

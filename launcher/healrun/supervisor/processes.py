@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -43,6 +44,10 @@ class Processes:
         self.leaders: list[Leader] = []
         # A shell that execs us may leave us children of its own, such as the tee in `> >(tee log)`.
         self._strangers = {child.pid for child in psutil.Process().children(recursive=True)}
+        # We hold three descriptors for each loader worker. Ranks get the limit that we were given.
+        self.file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (self.file_limit[1], self.file_limit[1]))
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans come to us, where we can find them
         loop.on_signal(signal.SIGCHLD, self.reap)
         self._janitor = self.start_helper([sys.executable, "-I", "-S", janitor.__file__, word])
@@ -64,6 +69,7 @@ class Processes:
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
             if os.getppid() != supervisor:  # it died before the line above
                 os._exit(1)
+            resource.setrlimit(resource.RLIMIT_NOFILE, self.file_limit)
             if cpus:
                 os.sched_setaffinity(0, cpus)
 

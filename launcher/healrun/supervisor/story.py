@@ -10,6 +10,7 @@ import psutil
 
 from healrun_policies import Cause, Checkpoint, Diagnosis, Evidence, Plan
 from healrun_policies.decide import Decision
+from healrun_policies.units import plural
 
 from ..record import text
 from ..record.report import Report
@@ -30,7 +31,7 @@ class Story:
         )
         logs, count = node.settings.logs, node.settings.ranks
         where = f"; logs in {node.logs.folder}" if node.logs.folder and (logs.redirects or logs.tee) else ""
-        self._say(f"starting {text.plural(count, 'rank')} as job {node.job}{where}")
+        self._say(f"starting {plural(count, 'rank')} as job {node.job}{where}")
         for name in "TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT":
             if os.environ.get(name, "0") != "0":
                 node.warn(f"{name} is set, but healrun does not run that server of torchrun's")

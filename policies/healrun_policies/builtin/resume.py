@@ -8,17 +8,10 @@ from ..policy import Ladder, cures, plain_resume
 
 _FIXES = {
     Cause.KILLED: "find what sends the signal: the kernel's log (dmesg), the scheduler, another user",
-    Cause.SEGFAULT: "run with PYTHONFAULTHANDLER=1 to see the line that crashes",
+    Cause.SEGFAULT: "look at the native code that the line shown above calls",
     Cause.NETWORK: "check the network between the ranks; NCCL_DEBUG=INFO shows the interfaces in use",
     Cause.UNKNOWN: "read the rank's last output above",
     Cause.RENDEZVOUS: "check that every rank reaches init_process_group",
-    Cause.HANG: "find the rank that does not reach the collective",
-    Cause.COLLECTIVE_MISMATCH: "make every rank call the same collectives, the same number of times",
-    Cause.HOST_OOM: "use fewer loader workers, or give the job more memory",
-    Cause.SHM_EXHAUSTED: "enlarge /dev/shm, or use fewer loader workers",
-    Cause.FD_EXHAUSTED: "raise the limit on open files (ulimit -n)",
-    Cause.DISK_FULL: "free some disk space",
-    Cause.NON_FINITE: "lower the learning rate, clip gradients, and check the data",
     Cause.DEVICE_OOM: "lower the batch size",
     Cause.GPU_FAULT: "leave that GPU out of CUDA_VISIBLE_DEVICES",
     Cause.CUDA_ERROR: "run with CUDA_LAUNCH_BLOCKING=1 to see the call that fails",

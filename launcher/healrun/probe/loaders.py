@@ -1,0 +1,146 @@
+"""Counts and times batches, says which sample is being fetched, and caps the loaders as the plan says."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any, Callable, Iterator
+
+from . import board, channel, errors, skips, stacks, steps
+from .hooks import guarded, on_import, patch
+from .plan import OVERRIDES
+
+# Other hooks add functions here, to be called as each batch is handed to the script.
+after_batch: list[Callable[[], None]] = []
+_most = {"workers": 0, "prefetch": 0}
+_batch_size: int | None = None  # of the loader that yielded last
+
+
+def install() -> None:
+    on_import("torch.utils.data.dataloader", _patch_loaders)
+    on_import("torch.utils.data._utils.fetch", lambda module: patch(module._MapDatasetFetcher, "fetch", _fetch))
+    on_import("torch.utils.data._utils.worker", lambda module: patch(module, "_worker_loop", _worker_loop))
+    steps.at_first_step.append(lambda: channel.fact("batch_size", _batch_size))
+
+
+def _patch_loaders(module: Any) -> None:
+    patch(module.DataLoader, "__init__", _init)
+    patch(module._BaseDataLoaderIter, "__next__", _next)
+
+
+def _init(real: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    real(loader, *args, **kwargs)
+    _cap(loader)
+
+
+@guarded
+def _cap(loader: Any) -> None:
+    """Caps, not cuts: frameworks build a loader again from the first one's values."""
+    if not loader.num_workers:
+        return
+    iterable = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
+    if iterable:
+        channel.fact("iterable_in_workers", True)
+    if iterable or loader.worker_init_fn:
+        channel.fact("needs_a_worker", True)
+    loader.num_workers = min(loader.num_workers, OVERRIDES.get("workers", loader.num_workers))
+    loader.prefetch_factor = min(loader.prefetch_factor, OVERRIDES.get("prefetch", loader.prefetch_factor))
+    for name, value in ("workers", loader.num_workers), ("prefetch", loader.prefetch_factor):
+        _most[name] = max(_most[name], value)
+        channel.fact(name, _most[name])
+    if not loader.num_workers:  # these are refused without workers
+        unset = None if int(sys.modules["torch"].__version__.split(".")[0]) >= 2 else 2
+        vars(loader).update(prefetch_factor=unset, persistent_workers=False, timeout=0)
+        loader.multiprocessing_context = None
+
+
+def _next(real: Any, iterator: Any, /) -> Any:
+    counts, start = board.counts, time.monotonic_ns()
+    counts[board.FETCHING] = 1
+    try:
+        batch = skips.next_batch(real, iterator) if skips.BATCHES else real(iterator)
+    except StopIteration:
+        counts[board.RAN_OUT_AFTER] = getattr(iterator, "_num_yielded", 0)
+        raise
+    finally:
+        counts[board.FETCHING] = 0
+        counts[board.FETCH_NS] += time.monotonic_ns() - start
+    _count(iterator)
+    return batch
+
+
+@guarded
+def _count(iterator: Any) -> None:
+    global _batch_size
+    board.counts[board.BATCHES] += 1
+    board.counts[board.RAN_OUT_AFTER] = 0
+    sampler = getattr(iterator, "_index_sampler", None)
+    size = getattr(sampler, "batch_size", None)
+    _batch_size = size if isinstance(size, int) else None
+    if not steps.trained() and sys.modules["torch"].is_grad_enabled():
+        channel.fact("batch_size", _batch_size)
+    for hook in after_batch:
+        hook()
+
+
+class _Indices(list):  # type: ignore[type-arg]
+    """A batch's indices. Whoever walks them leaves the one in hand on the board."""
+
+    def __iter__(self) -> Iterator[int]:
+        for index in super().__iter__():
+            board.counts[board.SAMPLE] = index + 1
+            yield index
+        board.counts[board.SAMPLE] = 0
+
+    def __reduce__(self) -> Any:
+        return list, (self[:],)
+
+
+def _fetch(real: Any, fetcher: Any, indices: Any, /) -> Any:
+    indices = _watched(fetcher, indices) or indices
+    try:
+        return real(fetcher, indices)
+    finally:
+        board.counts[board.BATCH_KEY] = board.counts[board.SAMPLE] = 0
+
+
+@guarded
+def _watched(fetcher: Any, indices: Any) -> _Indices | None:
+    plain = type(indices) is list and all(type(index) is int and 0 <= index < 1 << 62 for index in indices)
+    if not (plain and fetcher.auto_collation):
+        return None
+    if "_healrun_size" not in vars(fetcher):
+        fetcher._healrun_size = _length(fetcher.dataset)
+    indices = skips.replace(indices, fetcher._healrun_size)
+    board.counts[board.DATASET_SIZE] = fetcher._healrun_size
+    board.counts[board.BATCH_KEY] = skips.key_of(indices)
+    return _Indices(indices)
+
+
+def _length(dataset: Any) -> int:
+    try:
+        return len(dataset)
+    except Exception:
+        return 0
+
+
+def _worker_loop(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _announce_worker()
+    return real(*args, **kwargs)
+
+
+@guarded
+def _announce_worker() -> None:
+    from multiprocessing.queues import Queue
+
+    channel.send("worker")
+    board.share()
+    stacks.share()
+
+    def on_feeder_error(error: Exception, item: Any) -> None:
+        # The queue only prints this and drops the batch, for which the rank then waits for ever.
+        errors.report(error, kind="lost_batch")
+        real(error, item)
+
+    real = Queue._on_queue_feeder_error  # type: ignore[attr-defined]
+    Queue._on_queue_feeder_error = staticmethod(on_feeder_error)  # type: ignore[attr-defined]

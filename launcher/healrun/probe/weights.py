@@ -1,0 +1,62 @@
+"""Small sums over tensors, safe on whatever kind of tensor a script may have."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+placeholders: set[int] = set()  # addresses of unused parameters that have held NaN from the start
+names: dict[int, str] = {}  # of the parameters of DDP models, by id
+
+
+def local(tensor: Any) -> Any:
+    """This rank's plain part of a tensor, or None. Arithmetic on a sharded one could start a collective."""
+    torch = sys.modules["torch"]
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if plain and tensor.device.type in ("cpu", "cuda", "xpu") and tensor.is_floating_point():
+        usable = tensor.element_size() > 1 and tensor.numel() and address(tensor)  # FSDP frees storage in place
+        return tensor.detach() if usable else None
+    return None
+
+
+def address(tensor: Any) -> int:
+    try:
+        return int(getattr(tensor, "_local_tensor", tensor).data_ptr())
+    except (RuntimeError, AttributeError):  # it has no storage
+        return 0
+
+
+def has_nan(tensor: Any) -> bool:
+    part = local(tensor)
+    if part is None or address(part) in placeholders:
+        return False
+    # A sum is fast and needs no memory, but is also NaN for +inf beside -inf.
+    return bool(part.sum().isnan() and part.isnan().any())
+
+
+def with_nan(tensors: list[Any]) -> list[Any]:
+    return list(filter(has_nan, tensors))
+
+
+def fingerprint(tensors: list[Any]) -> float:
+    """One number from the first and last few. It waits for the GPU."""
+    parts = [part for part in map(local, tensors[:2] + tensors[-2:]) if part is not None]
+    return sum(float(part.flatten()[:4096].cpu().double().abs().nan_to_num().sum()) for part in parts)
+
+
+def norms(tensors: list[Any]) -> Any:
+    """A tensor of their norms, 0 for those that cannot be read. It does not wait for the GPU."""
+    torch = sys.modules["torch"]
+    parts = list(map(local, tensors))
+    device = next((part.device for part in parts if part is not None), None)
+    if device is None:
+        return None
+    zero = torch.zeros((), dtype=torch.float32, device=device)
+
+    def norm(part: Any) -> Any:
+        if part is None or part.device != device:
+            return zero
+        return torch.norm(part, dtype=torch.float32) if part.element_size() < 4 else torch.norm(part).float()
+
+    return torch.stack(list(map(norm, parts)))

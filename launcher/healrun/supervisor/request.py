@@ -1,0 +1,50 @@
+"""What a rank is given on top of the user's command: arguments, variables, and values for its options."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from healrun_policies import Option, Plan, Script
+from healrun_policies.batch import find_option
+
+from ..template import Template
+
+
+@dataclass(frozen=True)
+class Request:
+    args: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    options: dict[str, str] = field(default_factory=dict)  # by dest
+
+    def __add__(self, other: "Request") -> "Request":
+        return Request(self.args + other.args, self.env | other.env, self.options | other.options)
+
+    def options_by_program(self, script: Script) -> dict[str, dict[str, str]]:
+        programs: dict[str, dict[str, str]] = {}
+        for option in script.options:
+            if option.dest in self.options:
+                programs.setdefault(option.program, {})[option.dest] = self.options[option.dest]
+        return programs
+
+
+def named_options(templates: Mapping[str, Template], args: Sequence[str], script: Script) -> dict[str, Option]:
+    """The options that --batch-arg and --accum-arg name, with the values that the user's command gives them."""
+    named = {}
+    for role, template in templates.items():
+        parsed = next((o for o in script.options if o.flag == template.words[0].partition("=")[0]), None)
+        value = parsed.value if parsed else template.number_in(args, os.environ)
+        option = parsed or Option(str(template), "", "int")
+        named[role] = replace(option, value=value if isinstance(value, int) else None)
+    return named
+
+
+def batch_request(plan: Plan, templates: Mapping[str, Template], script: Script) -> Request:
+    request = Request()
+    for role in "batch", "accumulation":
+        if role in plan.overrides and (option := find_option(script, role)):
+            value = str(plan.overrides[role])
+            if option.dest:
+                request += Request(options={option.dest: value})
+            else:
+                request += Request(*templates[role].fill(dict.fromkeys(Template.NUMBERS, value), script.options))
+    return request

@@ -1,0 +1,1 @@
+"""Watchers: they find the failures that no exit shows."""

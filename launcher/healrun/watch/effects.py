@@ -1,0 +1,30 @@
+"""Confirms that a remedy which changed the batch took effect as it was graded."""
+
+from dataclasses import replace
+
+from healrun_policies import Diagnosis
+from healrun_policies.batch import unmet_expectation
+
+from .watcher import Scene, Watcher
+
+_STEPS_TO_BE_SURE = 4  # a GradScaler skips some of the first steps, which looks like accumulation
+
+
+class Effects(Watcher):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._done = "expect" not in scene.plan.overrides or not scene.history.recent
+
+    def look(self, now: float) -> Diagnosis | None:
+        if self._done or self.probes.steps < _STEPS_TO_BE_SURE:
+            return None
+        self._done = True
+        self.probes.drain()
+        unmet = unmet_expectation(self.scene.plan, self.probes.facts)
+        if not unmet:
+            return None
+        # The failure that called for the remedy still stands, so its ladder is asked again.
+        cured = self.scene.history.recent[-1].diagnosis
+        summary = f"the last remedy did not take effect as graded: {unmet}"
+        facts = {**cured.facts, "misgraded": unmet}
+        return self.scene.unless_last_attempt(replace(cured, summary=summary, shown_by="", place="", facts=facts))

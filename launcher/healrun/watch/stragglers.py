@@ -1,0 +1,37 @@
+"""Names a rank that is steadily slower than its peers. It is the one that never waits in a collective."""
+
+import collections
+
+from healrun_policies.stragglers import Interval, find_straggler
+
+from .watcher import Scene, Watcher
+
+_FIELDS = ("beats", "beats_waiting", "fetch_ns")
+_SECONDS = 1.0  # the shortest interval; each holds at least one step
+_INTERVALS = 60
+
+
+class Stragglers(Watcher):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._last: tuple[float, int, dict[int, list[int]]] | None = None
+        self._intervals: collections.deque[dict[int, Interval]] = collections.deque(maxlen=_INTERVALS)
+
+    def look(self, now: float) -> None:
+        steps = self.probes.steps
+        if not steps or (self._last and (now < self._last[0] + _SECONDS or steps == self._last[1])):
+            return
+        counts = {rank.rank or 0: list(map(rank.count, _FIELDS)) for rank in self.probes.living_ranks}
+        if self._last and len(counts) > 1 and counts.keys() == self._last[2].keys():
+            then, _, before = self._last
+            self._intervals.append({rank: _interval(counts[rank], before[rank], now - then) for rank in counts})
+            if found := find_straggler(self._intervals):
+                self.node.warn(found[1], once_for=f"straggler {found[0]}")
+        else:
+            self._intervals.clear()
+        self._last = now, steps, counts
+
+
+def _interval(counts: list[int], before: list[int], seconds: float) -> Interval:
+    beats, waiting, fetch_ns = (new - old for new, old in zip(counts, before, strict=True))
+    return Interval(beats, waiting / max(beats, 1), fetch_ns / 1e9 / seconds)

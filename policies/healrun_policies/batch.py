@@ -1,0 +1,130 @@
+"""The global batch, and how to keep it through the script's own batch and accumulation options."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from . import units
+from .evidence import Option, Script
+from .history import History
+from .plan import Grade, Plan, Remedy
+from .policy import undo
+
+_BATCH = re.compile(
+    r"(?:(per_(?:device|gpu)|micro|local|global|total)_)?(?:train_)?(?:batch_?size|batch|bs)(_per_gpu)?"
+)
+_ACCUMULATION = re.compile(
+    r"(grad(ient)?_?)?(accum(ulation|ulate)?|acc)(_grad)?(_(steps?|iters?|freq|batches))|(grad(ient)?_)?accum(ulation)?"
+    r"|update_freq"
+)
+DISTRUST = "undo_rebatch"
+_REBATCHING = ("split_batch", "keep_global_batch", "nearest_global_batch")
+
+
+@dataclass(frozen=True)
+class Batching:
+    """What the running job was seen to do, and which of it the script lets us set."""
+
+    world_size: int
+    batch: int | None  # of one rank
+    accumulation: int
+    can_set_batch: bool
+    can_set_accumulation: bool
+    batch_is_global: bool  # the script divides its option by the number of ranks
+
+    @property
+    def global_batch(self) -> int:
+        return (self.batch or 1) * self.accumulation * self.world_size
+
+    def overrides(self, world_size: int, batch: int, accumulation: int) -> dict[str, Any]:
+        """What to set for these sizes, and what the probe should then see."""
+        settings = {"batch": batch * (world_size if self.batch_is_global else 1)} if self.can_set_batch else {}
+        if self.can_set_accumulation:
+            settings["accumulation"] = accumulation
+        return {**settings, "expect": {"batch_size": batch if self.batch else None, "accumulation": accumulation}}
+
+
+def find_option(script: Script, role: str) -> Option | None:
+    """The option for "batch" or "accumulation": the one named by the user, or else one with a usual name."""
+    if role in script.named:
+        return script.named[role]
+    pattern = _BATCH if role == "batch" else _ACCUMULATION
+    found = [o for o in script.options if o.flag and o.kind == "int" and pattern.fullmatch(o.dest.lower())]
+    seen = script.facts.get("batch_size")
+    return min(found, key=lambda option: (option.value != seen, option.value is None), default=None)
+
+
+def batching(script: Script, plan: Plan, history: History) -> Batching:
+    batch, accumulation = find_option(script, "batch"), find_option(script, "accumulation")
+    trusted = DISTRUST not in history.tried
+    seen, world_size = script.facts.get("batch_size"), plan.world_size
+    given = plan.overrides.get("batch") or (batch.value if batch else None)
+    # An option that has nothing to do with the batch that was seen is some other batch.
+    fits = batch is not None and (not seen or not given or given in (seen, seen * world_size))
+    is_global = bool(seen and given) and given != seen
+    is_global |= not seen and batch is not None and batch.dest.startswith(("global", "total"))
+    times = plan.overrides.get("accumulation") or (accumulation.value if accumulation else None)
+    return Batching(
+        world_size=world_size,
+        batch=seen or (given and given // (world_size if is_global else 1)) or None,
+        accumulation=times or script.facts.get("accumulation") or 1,
+        can_set_batch=trusted and fits and bool(seen or given),
+        can_set_accumulation=trusted and accumulation is not None,
+        batch_is_global=is_global and fits,
+    )
+
+
+def undo_rebatch(plan: Plan) -> list[Remedy]:
+    """For when the script did not take its options as expected. They are not used again."""
+    marker = Remedy(DISTRUST, Grade.EXACT, "the script's batch options do not act as their names say", lasting=False)
+    return [*(undo(name) for name in _REBATCHING if plan.has(name)), marker]
+
+
+def unmet_expectation(plan: Plan, facts: Mapping[str, Any]) -> str | None:
+    for name, expected in plan.overrides["expect"].items():
+        if expected and facts.get(name) not in (None, expected):
+            return f"the {name.replace('_', ' ')} is {facts[name]}, not {expected}"
+    return None
+
+
+def can_shrink(script: Script) -> bool:
+    """Only plain data parallelism can: shards and model-parallel groups are made for one world size."""
+    return not script.facts.get("sharded")
+
+
+def shrink(now: Batching, most: int, why: str, fix: str) -> Iterator[list[Remedy]]:
+    """Ways to run on at most so many ranks: all of them first, then fewer if that keeps the global batch."""
+    for world_size in range(most, 0, -1):
+        batch, accumulation = _nearest(now, world_size)
+        total = batch * accumulation * world_size
+        kept = total == now.global_batch
+        if not kept and world_size < most:
+            continue
+        grade = Grade.EQUIVALENT if kept else Grade.ALTERING
+        change = f"{why}: {units.plural(world_size, 'rank')} instead of {now.world_size}"
+        if not kept:
+            change += f", and a global batch of {total} instead of {now.global_batch}" if now.batch else ""
+            change += "" if now.batch else f", and so {total / now.global_batch:.0%} of the global batch"
+        cost = f"up to {now.world_size / world_size:.2g} times as long a step"
+        remedies = [Remedy("fewer_ranks", grade, change, fix, cost, overrides={"world_size": world_size})]
+        if now.can_set_batch or now.can_set_accumulation:
+            sizes = f"batch {batch} with accumulation {accumulation}" if now.batch else f"accumulation {accumulation}"
+            name = "keep_global_batch" if kept else "nearest_global_batch"
+            reason = f"{sizes} {'keeps' if kept else 'comes nearest to'} the global batch"
+            remedies.append(
+                Remedy(name, Grade.EQUIVALENT, reason, overrides=now.overrides(world_size, batch, accumulation))
+            )
+        yield remedies
+
+
+def _nearest(now: Batching, world_size: int) -> tuple[int, int]:
+    """The batch and accumulation that come nearest to the global batch."""
+    batch, share = now.batch or 1, now.global_batch / world_size
+    if not now.can_set_accumulation:
+        free = now.can_set_batch or now.batch_is_global
+        return (max(1, round(share / now.accumulation)) if free else batch), now.accumulation
+    # No larger batch than before, which might not fit; and none so small that it wastes the device.
+    batches = range(batch, (batch - 1) // 4, -1) if now.can_set_batch else [batch]
+    pairs = [(size, max(1, round(share / size))) for size in batches]
+    return min(pairs, key=lambda pair: abs(pair[0] * pair[1] - share))

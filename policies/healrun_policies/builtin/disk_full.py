@@ -1,0 +1,19 @@
+"""A full disk: give back the space that our own spares take, or stop with the last good checkpoint intact."""
+
+from ..causes import Cause
+from ..evidence import Diagnosis
+from ..history import History
+from ..plan import Grade, Plan, Remedy
+from ..policy import Ladder, Stop, cures
+from ..units import size
+
+
+@cures(Cause.DISK_FULL)
+def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    fix = "free some disk space, or save the checkpoints elsewhere"
+    if diagnosis.evidence.spare_bytes and not plan.has("release_spares"):
+        reason = (
+            f"{size(diagnosis.evidence.spare_bytes)} of spares are released; only the last good checkpoint keeps one"
+        )
+        yield Remedy("release_spares", Grade.EXACT, reason, fix, overrides={"spares": 1})
+    yield Stop("the disk is full, and healrun has no space of its own left to give back", fix)

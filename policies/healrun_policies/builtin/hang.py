@@ -1,0 +1,76 @@
+"""A rank that stopped making progress, and collectives that do not match."""
+
+from collections.abc import Mapping
+
+from ..causes import Cause
+from ..evidence import Diagnosis
+from ..history import History
+from ..plan import Grade, Plan, Remedy
+from ..policy import Ladder, Stop, cures, plain_resume, resume
+
+MOST_SKIPS = 8  # more than this is not a few bad samples
+_MOST_LONGER_TIMEOUTS = 3
+
+
+@cures(Cause.HANG, Cause.COLLECTIVE_MISMATCH)
+def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    if diagnosis.cause == Cause.COLLECTIVE_MISMATCH:
+        yield from _mismatch(diagnosis, history)
+        return
+    yield from _longer_timeout(diagnosis, history)
+    yield from _skip(diagnosis, plan, history)
+    where = f" at {diagnosis.place}" if diagnosis.place else ""
+    yield from plain_resume(
+        diagnosis, history, f"find what it waits for{where}; if it is only slow, raise --hang-timeout"
+    )
+
+
+def _mismatch(diagnosis: Diagnosis, history: History) -> Ladder:
+    if not history.repeats(diagnosis.cause):
+        yield resume()
+    if diagnosis.facts.get("ran_out"):
+        fix = "give every rank the same number of batches, or train inside `with model.join():`"
+    else:
+        fix = "make every rank call the same collectives, in the same order and with the same sizes"
+    yield Stop("the ranks' collectives fail to match again, so it is a bug that no restart will cure", fix)
+
+
+def _longer_timeout(diagnosis: Diagnosis, history: History) -> Ladder:
+    timeout = diagnosis.evidence.script.facts.get("collective_timeout")
+    if not (timeout and diagnosis.facts.get("timed_out")):
+        return
+    # A rank that is idle may be stuck. If it is late at the same place twice, it is more likely waiting by design.
+    again = any(f.diagnosis.facts.get("timed_out") and f.diagnosis.place == diagnosis.place for f in history.earlier)
+    tries = sum(remedy.name == "longer_timeout" for failure in history.recent for remedy in failure.remedies)
+    if (diagnosis.facts["working"] or again) and tries < _MOST_LONGER_TIMEOUTS:
+        seconds = max(4 * timeout, 120 if diagnosis.facts["working"] else 0)
+        yield Remedy(
+            "longer_timeout",
+            Grade.EXACT,
+            f"collectives now wait {seconds:g} s, not {timeout:g} s, for rank {diagnosis.rank}",
+            fix=f"pass timeout=timedelta(seconds={seconds:g}) to init_process_group",
+            overrides={"collective_timeout": seconds},
+        )
+
+
+def _skip(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    skip, skips = diagnosis.facts.get("skip"), plan.overrides.get("skips", [])
+    twice = skip and any(failure.diagnosis.facts.get("skip") == skip for failure in history.earlier)
+    if skip and twice and skip not in skips and len(skips) < MOST_SKIPS:
+        skips = [*skips, skip]
+        named = ", ".join(map(_name, skips))
+        yield Remedy(
+            "skip_sample" if all("sample" in each for each in skips) else "skip_batch",
+            Grade.ALTERING,
+            f"{named} hung twice, and a neighbour is trained on instead",
+            fix=f"repair or remove {named}",
+            overrides={"skips": skips},
+        )
+
+
+def _name(skip: Mapping[str, int]) -> str:
+    if "sample" in skip:
+        return f"sample {skip['sample']}"
+    if "step" in skip:
+        return f"rank {skip['rank']}'s batch in step {skip['step'] + 1:,}"
+    return f"a batch of the data set with {skip['dataset_size']:,} samples"

@@ -1,0 +1,130 @@
+"""Too little host memory, shared memory or file descriptors. The loader's workers are the usual spenders."""
+
+from ..batch import batching, can_shrink, shrink, undo_rebatch
+from ..causes import Cause
+from ..evidence import Diagnosis
+from ..footprint import Footprint
+from ..history import History
+from ..plan import Grade, Plan, Remedy
+from ..policy import Ladder, Stop, cures, resume
+from ..units import plural, size
+
+# What was measured was still growing, so a cure aims well below the limit.
+_TARGET = 0.8
+
+
+@cures(Cause.HOST_OOM, Cause.SHM_EXHAUSTED, Cause.FD_EXHAUSTED)
+def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    ladder = {Cause.HOST_OOM: _memory, Cause.SHM_EXHAUSTED: _shared_memory, Cause.FD_EXHAUSTED: _descriptors}
+    if "misgraded" in diagnosis.facts:
+        yield undo_rebatch(plan)
+    yield from ladder[diagnosis.cause](diagnosis, plan, history)
+
+
+def _memory(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    seen = diagnosis.evidence.script.facts
+    workers, prefetch = seen.get("workers", 0), seen.get("prefetch", 1)
+    used = Footprint(**diagnosis.facts["footprint"]) if "footprint" in diagnosis.facts else None
+    progressing = diagnosis.evidence.checkpoints and not history.repeats(Cause.HOST_OOM)
+    if "leak" in diagnosis.facts and progressing:
+        reason = f"a fresh start frees what has leaked, about {diagnosis.facts['leak']}"
+        fix = "find what the script keeps from each step, such as a list of losses that are still tensors"
+        yield Remedy("restart_on_leak", Grade.EXACT, reason, fix)
+
+    if used is None:  # it came too fast to be measured
+        yield from _lighter_loaders(diagnosis, workers // 2)
+    else:
+        target = _TARGET * min(used.room, used.total)
+        in_ranks = used.total - used.in_workers - used.shared
+        if workers and prefetch > 1 and used.total - used.shared * (1 - 1 / prefetch) <= target:
+            yield _less_prefetch()
+        if used.workers and in_ranks < 0.95 * min(used.room, used.total):
+            each = used.largest_worker + used.shared / used.workers / prefetch
+            yield from _lighter_loaders(diagnosis, int(workers * (target - in_ranks) / (max(each, 1) * used.workers)))
+        if "leak" not in diagnosis.facts:
+            yield from _fewer_ranks(diagnosis, plan, history, int(plan.world_size * target / used.total))
+
+    if not history.repeats(Cause.HOST_OOM) or len(history.recent[-1].remedies) > 1:
+        yield resume()  # others on the host may have been to blame
+    needs = f"more than {size(used.room)}" if used else "more memory"
+    yield Stop("the job does not fit in memory, and nothing is left to lower", f"give it {needs}, or load less at once")
+
+
+def _shared_memory(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    seen = diagnosis.evidence.script.facts
+    workers = seen.get("workers", 0)
+    if workers and seen.get("prefetch", 1) > 1:
+        yield _less_prefetch()
+    yield from _lighter_loaders(diagnosis, workers // 2)
+    if workers == 1 and not seen.get("needs_a_worker"):  # without workers, no batch passes through /dev/shm
+        yield _fewer_workers(diagnosis, 0)
+    if workers:
+        yield from _fewer_ranks(diagnosis, plan, history, plan.world_size // 2)
+    if not history.repeats(Cause.SHM_EXHAUSTED):
+        yield resume()
+    yield Stop("/dev/shm is too small for this job", "enlarge /dev/shm; in Docker, with --shm-size")
+
+
+def _descriptors(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    soft, hard = diagnosis.facts.get("file_limit", 0), diagnosis.facts.get("highest_file_limit", 0)
+    workers = diagnosis.evidence.script.facts.get("workers", 0)
+    if not plan.has("raise_file_limit") and (soft < hard or not hard):
+        reason = f"ranks may now open {hard:,} files" if hard else "ranks may now open as many files as is allowed"
+        yield Remedy("raise_file_limit", Grade.EXACT, reason, "raise `ulimit -n`", overrides={"raise_file_limit": True})
+    if workers and not plan.has("file_system_sharing"):
+        yield Remedy(
+            "file_system_sharing",
+            Grade.EXACT,
+            "batches now pass from the workers by name, and hold no file open",
+            fix="call torch.multiprocessing.set_sharing_strategy('file_system'), or clone the batches that are kept",
+            overrides={"file_system_sharing": True},
+        )
+    if workers > 1:
+        yield _fewer_workers(diagnosis, workers // 2)
+    if diagnosis.evidence.checkpoints and not history.repeats(Cause.FD_EXHAUSTED):
+        yield resume()  # a leak starts again from nothing
+    yield Stop("the job keeps running out of file descriptors", "close the files that the script opens")
+
+
+def _lighter_loaders(diagnosis: Diagnosis, wanted: int) -> Ladder:
+    seen = diagnosis.evidence.script.facts
+    workers = seen.get("workers", 0)
+    remedies = [_less_prefetch()] if workers and seen.get("prefetch", 1) > 1 else []
+    if workers > 1:
+        yield [*remedies, _fewer_workers(diagnosis, min(max(wanted, 1), workers - 1))]
+    yield remedies
+
+
+def _less_prefetch() -> Remedy:
+    reason = "each loader worker now keeps one batch ready"
+    return Remedy(
+        "less_prefetch",
+        Grade.EXACT,
+        reason,
+        "pass prefetch_factor=1",
+        "a slow batch may stall",
+        overrides={"prefetch": 1},
+    )
+
+
+def _fewer_workers(diagnosis: Diagnosis, count: int) -> Remedy:
+    seen = diagnosis.evidence.script.facts
+    # Workers split an iterable data set among themselves, so their number decides what is in each batch.
+    iterable = seen.get("iterable_in_workers")
+    return Remedy(
+        "fewer_workers",
+        Grade.ALTERING if iterable else Grade.EQUIVALENT,
+        f"each loader now has {plural(count, 'worker')} instead of {seen['workers']}"
+        + (", which changes the batches of an iterable data set" if iterable else ""),
+        fix=f"pass num_workers={count}",
+        cost="data loading may hold up the steps",
+        overrides={"workers": count},
+    )
+
+
+def _fewer_ranks(diagnosis: Diagnosis, plan: Plan, history: History, wanted: int) -> Ladder:
+    script = diagnosis.evidence.script
+    if plan.world_size > 1 and can_shrink(script):
+        fix = "share the data between the ranks, as with a memory-mapped file"
+        most = min(max(wanted, 1), plan.world_size - 1)
+        yield from shrink(batching(script, plan, history), most, "the ranks do not all fit in memory", fix)

@@ -1,0 +1,24 @@
+"""NaN: roll back and see whether it returns, while tracing where it begins."""
+
+from ..causes import Cause
+from ..evidence import Diagnosis
+from ..history import History
+from ..plan import Grade, Plan, Remedy
+from ..policy import Ladder, Stop, cures
+
+
+@cures(Cause.NON_FINITE)
+def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    step = diagnosis.facts.get("began_at", diagnosis.evidence.step)
+    reason = f"the steps around {step + 1:,} are run again, with each module's output checked"
+    trace = Remedy("trace_nan", Grade.EXACT, reason, overrides={"trace_nan_at": step}, lasting=False)
+    if not history.repeats(Cause.NON_FINITE):
+        yield trace
+    if len(diagnosis.evidence.checkpoints) > 1 and not history.recently("roll_back_further"):
+        reason = "the harm may have been done before the last checkpoint, so the one before it is taken"
+        yield [Remedy("roll_back_further", Grade.EXACT, reason, overrides={"roll_back": True}, lasting=False), trace]
+
+    seen = [diagnosis, *(failure.diagnosis for failure in reversed(history.recent))]
+    where = next((f"{d.facts['first_in']} " for d in seen if d.facts.get("first_in")), "")
+    fix = f"look at {where}in step {step + 1:,}" if where else f"look at step {step + 1:,}"
+    yield Stop("the NaN comes back each time", f"{fix}: its data, the learning rate, and any log, root or division")

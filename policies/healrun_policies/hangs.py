@@ -1,0 +1,222 @@
+"""Judges a job that has gone quiet. Killing a healthy job is worse than waiting."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from . import stacks, units
+from .causes import Cause
+from .evidence import Diagnosis
+from .history import History
+from .stacks import Stack, is_in
+
+DEADLINES_IF_BUSY = 5
+_LONGEST_TICK = 3.0  # a longer gap between two looks means that we were suspended, and the job with us
+_WARM_UP_STEPS = 3
+
+
+class Quiet:
+    """How long nothing has moved, and how long that may last."""
+
+    def __init__(self, timeout: float) -> None:
+        self.seconds = self.last_tick = 0.0
+        self.steps = 0
+        self._timeout = timeout
+        self._activity: object = None
+        self._longest = self._longest_warming_up = 0.0
+        self._fetching = self._excused = False
+
+    @property
+    def deadline(self) -> float:
+        warming_up = self._longest_warming_up if self.steps < _WARM_UP_STEPS else 0
+        return max(self._timeout, 3 * self._longest, 3 * warming_up)
+
+    def tick(self, now: float, activity: object, steps: int, fetching: bool = False) -> None:
+        gap, self.last_tick = now - self.last_tick, now
+        if activity == self._activity:
+            self.seconds += gap if gap <= _LONGEST_TICK else -self.seconds
+            self._fetching |= fetching
+            return
+        if self._fetching or (self.steps and not self._excused):
+            self._longest = max(self._longest, self.seconds)
+        elif not self.steps and steps:
+            # The first step may compile. It says how long a step can take only until real ones have been seen.
+            self._longest_warming_up = max(self._longest_warming_up, self.seconds)
+        self.seconds, self.steps, self._activity = 0.0, steps, activity
+        self._fetching = self._excused = False
+
+    def excuse(self) -> None:
+        """This wait is no step, so it says nothing about how long steps take."""
+        self._excused = True
+
+
+@dataclass(frozen=True)
+class Fetch:
+    stack: Stack = ()  # of the loader worker, if one is fetching
+    sample: int | None = None
+    batch_key: int = 0
+    dataset_size: int = 0
+
+
+@dataclass(frozen=True)
+class RankView:
+    rank: int
+    stack: Stack = ()
+    other_stacks: tuple[Stack, ...] = ()
+    stopped: bool = False
+    traced: bool = False
+    busy: bool = False  # CPU, a busy child, or I/O that moves
+    groups: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # collectives enqueued and completed
+    pending: Sequence[Mapping[str, Any]] | None = None  # unfinished collectives, where they could be listed
+    fetch: Fetch | None = None
+    batch: int = 0  # batches taken since its last step
+    ran_out_after: int = 0  # batches, if its loader has just ended
+
+    @property
+    def own_stack(self) -> Stack:
+        return (self.fetch and self.fetch.stack) or self.stack
+
+    @property
+    def in_debugger(self) -> bool:
+        return self.traced or any(is_in(stacks.DEBUGGER, stack) for stack in (self.stack, self.own_stack))
+
+    @property
+    def in_a_step(self) -> bool:
+        compiling = any(is_in(stacks.COMPILER, stack) for stack in (self.stack, self.own_stack, *self.other_stacks))
+        inside = is_in(stacks.FETCH, self.stack) or is_in(stacks.PASS, self.stack)
+        return inside and not compiling and not is_in(stacks.SAVE, self.stack)
+
+    def completed_by(self, closer: "RankView | None") -> "RankView":
+        """With what only a closer look could add: a stopped rank's stack, and NCCL's entries."""
+        return replace(self, stack=self.stack or closer.stack, pending=closer.pending) if closer else self
+
+
+def judge(
+    views: Sequence[RankView], quiet: Quiet, step: int, history: History, sure: bool = False
+) -> Diagnosis | str | None:
+    """A diagnosis; or a warning, if the wait may be honest; or None, if it is too soon to say."""
+    if any(view.in_debugger for view in views) or (len(views) > 1 and all(view.stopped for view in views)):
+        return ""  # someone is at work on the job, and needs no telling
+    awaited = [view for view in views if not _waits(view, views)]
+    stopped = next((view for view in views if view.stopped), None)
+    excused = [view for view in awaited if not (view.in_a_step and _under_way(view, quiet, history))]
+    if not stopped and (excused or not (awaited or quiet.steps)):
+        view = (excused or views)[0]
+        head = f"no progress for {quiet.seconds:.0f} s: rank {view.rank} is at {stacks.place(view.own_stack) or '?'}"
+        return "\n".join([f"{head}; it may be at honest work, so healrun waits", *stacks.lines(view.own_stack, 6)])
+
+    culprit = stopped or min(awaited, key=lambda view: (view.busy, view.fetch is None), default=None)
+    found = _hang(culprit, views, step) if culprit else _deadlock(views, step)
+    deadlines = DEADLINES_IF_BUSY if any(view.busy for view in awaited) and not stopped else 1
+    # The wait may have been honest after all, so each verdict at a place doubles the patience there.
+    deadlines *= 2 ** sum(bool(found.place) and failure.diagnosis.place == found.place for failure in history.recent)
+    return found if sure or quiet.seconds >= deadlines * quiet.deadline else None
+
+
+def explain_timeout(views: Sequence[RankView], step: int) -> Diagnosis | None:
+    """Why a collective ran into torch's own timeout, given the ranks that did not time out."""
+    late = next((view for view in views if not _waits(view, views)), None)
+    if late is None:
+        return None
+    found = _hang(late, views, step)
+    doing = "was still working" if late.busy else "did not come"
+    facts = {**found.facts, "timed_out": True, "working": late.busy}
+    return replace(found, summary=f"a collective timed out because rank {late.rank} {doing}", facts=facts)
+
+
+def _under_way(view: RankView, quiet: Quiet, history: History) -> bool:
+    """Past start-up. So is a retry that has come straight back to where it hung."""
+    place = stacks.place(view.own_stack)
+    return bool(quiet.steps) or any(
+        f.diagnosis.cause == Cause.HANG and f.diagnosis.place == place for f in history.recent
+    )
+
+
+def _waits(view: RankView, views: Sequence[RankView]) -> bool:
+    if view.stopped or is_in(stacks.FETCH, view.stack):
+        return False
+    if stacks.collective_call(view.stack):  # the recorders miss gloo's send and recv
+        return True
+    if view.pending is not None:
+        return bool(view.pending)
+    for name, (enqueued, completed) in view.groups.items():
+        # Old torch counts only what was enqueued: a rank that is ahead of another is waiting for it.
+        behind = [other.groups[name][0] for other in views if name in other.groups]
+        if enqueued > (min(behind) if completed is None else completed):
+            return True
+    return False
+
+
+def _hang(culprit: RankView, views: Sequence[RankView], step: int) -> Diagnosis:
+    fetch, skip = culprit.fetch, None
+    if culprit.stopped:
+        what = "was stopped by a signal"
+    elif fetch and fetch.sample is not None:
+        what = f"hung while loading sample {fetch.sample}"
+        skip = {"dataset_size": fetch.dataset_size, "sample": fetch.sample}
+    elif is_in(stacks.FETCH, culprit.stack):
+        what = "hung while loading a batch"
+        skip = {"dataset_size": fetch.dataset_size, "batch_key": fetch.batch_key} if fetch and fetch.batch_key else None
+    else:
+        what = f"hung in a {'forward' if any(f.function == '_call_impl' for f in culprit.stack) else 'backward'} pass"
+        skip = {"rank": culprit.rank, "step": step, "batch": culprit.batch} if culprit.batch else None
+    waiting = [view for view in views if view is not culprit and _waits(view, views)]
+    if waiting:
+        what += f", with {units.ranks([view.rank for view in waiting])} waiting in {_collective(waiting[0])}"
+    shown_by = "\n".join([f"Rank {culprit.rank} is at:", *stacks.lines(culprit.own_stack)]) if culprit.own_stack else ""
+    facts = {**_record(views), "skip": skip}
+    place = stacks.place(culprit.own_stack)
+    return Diagnosis(Cause.HANG, culprit.rank, f"rank {culprit.rank} {what}", shown_by, place, facts)
+
+
+def _deadlock(views: Sequence[RankView], step: int) -> Diagnosis:
+    """Every rank waits. Either they wait in different collectives, or the network has failed them."""
+    calls = {view.rank: _call(view) for view in views}
+    tally = Counter(calls.values())
+    groups = stacks.grouped((view.rank, view.stack) for view in views)
+    shown_by = "\n".join(
+        line for ranks, stack in groups[:3] for line in (f"{units.ranks(ranks).capitalize()}:", *stacks.lines(stack, 6))
+    )
+    if len(tally) == 1:
+        summary = f"every rank waits in {_collective(views[0])}, which does not complete"
+        return Diagnosis(Cause.HANG, None, summary, shown_by, stacks.place(views[0].stack), _record(views))
+    odd = min(views, key=lambda view: (tally[calls[view.rank]], not view.ran_out_after))
+    other = next(view for view in views if calls[view.rank] != calls[odd.rank])
+    sites = " but ".join(f"rank {v.rank} is in {_collective(v)} at {stacks.place(v.stack)}" for v in (odd, other))
+    ran_out = bool(odd.ran_out_after) and not other.ran_out_after
+    summary = f"rank {odd.rank} ran out of data after {units.plural(odd.ran_out_after, 'batch')}: " * ran_out + sites
+    alone = ran_out or tally[calls[odd.rank]] < tally[calls[other.rank]]
+    facts = {**_record(views), "ran_out": ran_out}
+    return Diagnosis(Cause.COLLECTIVE_MISMATCH, odd.rank if alone else None, summary, shown_by, "", facts)
+
+
+def _call(view: RankView) -> tuple[str, str]:
+    """What must be the same on every rank for the collective to match."""
+    if not view.pending:
+        return _operation(view), ""
+    first = view.pending[0]
+    if first["number"] is None or first["operation"] not in ("all_reduce", "broadcast"):
+        return first["operation"], ""  # sizes may differ by design
+    return first["operation"], first["sizes"]
+
+
+def _operation(view: RankView) -> str:
+    if view.pending:
+        return str(view.pending[0]["operation"])
+    return stacks.collective_call(view.stack) or ("all_reduce" if is_in(stacks.PASS, view.stack) else "a collective")
+
+
+def _collective(view: RankView) -> str:
+    number = view.pending[0]["number"] if view.pending else None
+    return f"{_operation(view)} #{number}" if number else _operation(view)
+
+
+def _record(views: Sequence[RankView]) -> dict[str, Any]:
+    groups = stacks.grouped((view.rank, (*(view.fetch.stack if view.fetch else ()), *view.stack)) for view in views)
+    return {
+        "stacks": [
+            {"ranks": ranks, "frames": [f"{f.file}:{f.line} in {f.function}" for f in s]} for ranks, s in groups
+        ],
+        "collectives": {str(view.rank): dict(view.groups) for view in views},
+    }

@@ -1,0 +1,59 @@
+"""Reads a Python stack: whose code it is in, and what kind of work that is."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file.rpartition('/')[2]}:{self.line} in {self.function}"
+
+
+Stack = tuple[Frame, ...]  # innermost first
+
+_LIBRARY = re.compile(r"-packages/|/lib/python3[.\d]*/|^<")
+DEBUGGER = re.compile(r"/(bdb|i?pdb)\.py|/(pudb|IPython/core/debugger|IPython/terminal)|pydevd.* \w*wait_suspend")
+COMPILER = re.compile(
+    r"/torch/_dynamo/convert_frame|/torch/_inductor/(compile_fx|async_compile|codecache|select_algorithm)"
+    r"|/torch/utils/(cpp_extension|file_baton)|/triton/(compiler|runtime/(autotuner|build))|/numba/core/|/op_builder/"
+    r"|triton_heuristics.* (precompile|autotune_to_one_config)"
+)
+FETCH = re.compile(r"/torch/utils/data/dataloader\.py (__next__|__iter__)$")
+PASS = re.compile(r"/torch/nn/modules/module\.py _call_impl$|/torch/autograd/__init__\.py (backward|grad)$")
+SAVE = re.compile(r"/torch/serialization\.py (save|load)$")
+_COLLECTIVE = re.compile(r"/torch/distributed/distributed_c10d\.py [a-z]")
+
+
+def is_in(kind: re.Pattern[str], stack: Stack) -> bool:
+    return any(kind.search(f"{frame.file} {frame.function}") for frame in stack)
+
+
+def place(stack: Stack) -> str:
+    """The innermost frame of the user's own code."""
+    own = [frame for frame in stack if not _LIBRARY.search(frame.file)] or stack
+    return str(own[0]) if own else ""
+
+
+def collective_call(stack: Stack) -> str | None:
+    """The function of torch.distributed in which the stack ends."""
+    calls = [frame.function for frame in stack[:6] if is_in(_COLLECTIVE, (frame,))]
+    return calls[-1] if calls and "/torch/distributed/" in stack[0].file else None
+
+
+def lines(stack: Stack, most: int = 12) -> list[str]:
+    """As in a traceback, outermost first. When it is too long, libraries' inner workings go first."""
+    kept = [f for n, f in enumerate(stack) if len(stack) <= most or n < 2 or not _LIBRARY.search(f.file)][:most]
+    return [f'  File "{frame.file}", line {frame.line}, in {frame.function}' for frame in reversed(kept)]
+
+
+def grouped(stacks: Iterable[tuple[int, Stack]]) -> list[tuple[list[int], Stack]]:
+    """Ranks that are at the same place, the rarest place first."""
+    groups: dict[Stack, list[int]] = {}
+    for rank, stack in sorted(stacks):
+        groups.setdefault(stack, []).append(rank)
+    return sorted(((ranks, stack) for stack, ranks in groups.items()), key=lambda group: len(group[0]))

@@ -1,0 +1,17 @@
+"""Figures as people read them."""
+
+
+def size(count: float) -> str:
+    for unit, name in (1 << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count / 1024:.0f} KiB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def ranks(numbers: list[int]) -> str:
+    listed = ", ".join(map(str, numbers[:8])) + (f" and {len(numbers) - 8} more" if len(numbers) > 8 else "")
+    return f"rank{'s' * (len(numbers) > 1)} {listed}"

@@ -1,0 +1,123 @@
+"""The design's table of hangs, on made-up stacks and an injected clock."""
+
+from dataclasses import replace
+
+import pytest
+
+from healrun_policies import Cause, Diagnosis, Failure, History
+from healrun_policies.hangs import Fetch, Quiet, RankView, judge
+from healrun_policies.stacks import Frame
+from healrun_policies.stragglers import Interval, find_straggler
+from ladders import Story, failure
+
+TORCH = "/env/site-packages/torch"
+MAIN = Frame("/job/train.py", 9, "main")
+FORWARD = (Frame("/job/net.py", 3, "forward"), Frame(f"{TORCH}/nn/modules/module.py", 1, "_call_impl"), MAIN)
+FETCHING = (Frame(f"{TORCH}/utils/data/dataloader.py", 1, "__next__"), MAIN)
+BACKWARD = (Frame(f"{TORCH}/autograd/__init__.py", 1, "backward"), MAIN)
+RECEIVING = (Frame(f"{TORCH}/distributed/distributed_c10d.py", 1, "recv"), *FORWARD)
+WAITER = RankView(0, BACKWARD, groups={"nccl:0": [10, 9]})
+
+
+def quiet_for(seconds, steps=5, timeout=60):
+    quiet = Quiet(timeout)
+    for now in range(seconds + 1):
+        quiet.tick(now, "still", steps)
+    return quiet
+
+
+def verdict(views, seconds=60, steps=5, history=None):
+    found = judge(views, quiet_for(seconds, steps), steps, history or History())
+    return (
+        (found.cause, found.rank) if isinstance(found, Diagnosis) else {None: "wait", "": "silent"}.get(found, "warn")
+    )
+
+
+def late(stack, **fields):
+    return [WAITER, RankView(1, stack, groups={"nccl:0": [9, 9]}, **fields)]
+
+
+@pytest.mark.parametrize(
+    "views, seconds, steps, expected",
+    [
+        (late(FORWARD), 60, 5, (Cause.HANG, 1)),
+        (late(FETCHING), 60, 5, (Cause.HANG, 1)),
+        (late(FORWARD), 9000, 0, "warn"),
+        (late((), stopped=True), 60, 0, (Cause.HANG, 1)),
+        (late(FORWARD, busy=True), 299, 5, "wait"),
+        (late(FORWARD, busy=True), 300, 5, (Cause.HANG, 1)),
+        (late((MAIN,)), 9000, 5, "warn"),
+        (late(()), 9000, 5, "warn"),
+        (late((Frame(f"{TORCH}/_dynamo/convert_frame.py", 1, "_compile"), *FORWARD), busy=True), 9000, 5, "warn"),
+        (late(BACKWARD, other_stacks=((Frame(f"{TORCH}/_inductor/compile_fx.py", 1, "f"),),)), 9000, 5, "warn"),
+        (late(FETCHING, fetch=Fetch((Frame("/usr/lib/python3.11/pdb.py", 1, "interaction"),))), 9000, 5, "silent"),
+        (late(FORWARD, traced=True), 9000, 5, "silent"),
+        ([RankView(0, stopped=True), RankView(1, stopped=True)], 9000, 5, "silent"),
+        ([RankView(0, RECEIVING), RankView(1, (MAIN,))], 9000, 5, "warn"),
+        ([WAITER, replace(WAITER, rank=1)], 60, 5, (Cause.HANG, None)),
+        ([WAITER, replace(WAITER, rank=1)], 9000, 0, "warn"),
+        ([replace(WAITER, busy=True), late(FORWARD)[1]], 60, 5, (Cause.HANG, 1)),  # NCCL spins while it waits
+    ],
+)
+def test_the_verdict(views, seconds, steps, expected):
+    assert verdict(views, seconds, steps) == expected
+
+
+def test_the_odd_rank_out_is_blamed_for_a_mismatch_in_size():
+    def waiting(rank, sizes):
+        return RankView(rank, BACKWARD, pending=[{"number": 7, "operation": "all_reduce", "sizes": sizes}])
+
+    assert verdict([waiting(0, "[4]"), waiting(1, "[5]"), waiting(2, "[4]")]) == (Cause.COLLECTIVE_MISMATCH, 1)
+
+
+def test_the_deadline_doubles_where_a_verdict_recurs():
+    history = History().after(Failure(failure("hang", place="net.py:3 in forward")))
+    assert verdict(late(FORWARD), 119, history=history) == "wait"
+    assert verdict(late(FORWARD), 120, history=history) == (Cause.HANG, 1)
+    assert verdict(late(FETCHING), 60, history=history) == (Cause.HANG, 1)
+
+
+def test_the_deadline_is_three_times_the_longest_step_but_not_the_longest_validation():
+    quiet = quiet_for(50)
+    quiet.tick(51, "moved", 6)
+    assert quiet.deadline == 150
+    quiet = quiet_for(500)
+    quiet.excuse()
+    quiet.tick(501, "moved", 6)
+    assert quiet.deadline == 60
+
+
+def test_a_slow_first_step_counts_only_until_real_steps_are_seen():
+    quiet = quiet_for(400, steps=0)
+    quiet.tick(401, "first", 1)
+    assert quiet.deadline == 1200
+    quiet.tick(402, "third", 3)
+    assert quiet.deadline == 60
+
+
+def test_time_spent_suspended_is_not_quiet():
+    quiet = quiet_for(59)
+    quiet.tick(10_000, "still", 5)
+    assert quiet.seconds == 0
+
+
+def test_skips_are_bounded_and_strict_forbids_them():
+    story = Story()
+    for sample in range(9):
+        hang = failure("hang", skip={"dataset_size": 99, "sample": sample})
+        assert story.after(hang, progress=True) == "resume"
+        assert story.after(hang) == ("skip_sample+resume" if sample < 8 else "resume")
+    assert Story(strict=True).until_stop(hang) == ["resume"] * 3
+
+
+def test_an_idle_rank_gets_a_longer_timeout_only_when_it_is_late_twice():
+    late_rank = failure("hang", seen={"collective_timeout": 600}, timed_out=True, working=False)
+    assert Story().until_stop(late_rank)[:2] == ["resume", "longer_timeout+resume"]
+
+
+def test_a_straggler_must_be_slow_steadily():
+    even = {rank: Interval(10, 0.2, 0) for rank in range(3)}
+    slow = {0: Interval(10, 0.9, 0), 1: Interval(10, 0.9, 0), 2: Interval(10, 0.1, 0.8)}
+    assert find_straggler([slow] * 5)[0] == 2
+    assert find_straggler([even] * 30) is None
+    assert find_straggler([even, slow] * 15) is None
