@@ -25,26 +25,27 @@ class Quiet:
         self._timeout = timeout
         self._activity: object = None
         self._longest = self._longest_warming_up = 0.0
-        self._fetching = self._excused = False
+        self._fetching_for = 0.0
+        self._excused = self._fed = False
 
     @property
     def deadline(self) -> float:
         warming_up = self._longest_warming_up if self.steps < _WARM_UP_STEPS else 0
         return max(self._timeout, 3 * self._longest, 3 * warming_up)
 
-    def tick(self, now: float, activity: object, steps: int, fetching: bool = False) -> None:
+    def tick(self, now: float, activity: object, steps: int, fetching: bool = False, fed: bool = True) -> None:
+        """`fed`: whether the script has had its first batch, which is where start-up ends."""
         gap, self.last_tick = now - self.last_tick, now
-        if activity == self._activity:
-            self.seconds += gap if gap <= _LONGEST_TICK else -self.seconds
-            self._fetching |= fetching
+        if activity == self._activity and gap <= _LONGEST_TICK:
+            self.seconds += gap
+            self._fetching_for += gap * fetching
             return
-        if self._fetching or (self.steps and not self._excused):
-            self._longest = max(self._longest, self.seconds)
-        elif not self.steps and steps:
+        self._longest = max(self._longest, self._fetching_for, self.seconds if self.steps and not self._excused else 0)
+        if not self.steps and self._fed:
             # The first step may compile. It says how long a step can take only until real ones have been seen.
             self._longest_warming_up = max(self._longest_warming_up, self.seconds)
-        self.seconds, self.steps, self._activity = 0.0, steps, activity
-        self._fetching = self._excused = False
+        self.seconds = self._fetching_for = 0.0
+        self.steps, self._activity, self._fed, self._excused = steps, activity, fed, False
 
     def excuse(self) -> None:
         """This wait is no step, so it says nothing about how long steps take."""

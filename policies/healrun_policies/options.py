@@ -15,6 +15,7 @@ _SAYS_OTHERWISE = re.compile(r"sav|writ|output|stor|pre-?train|eval|test|fine-?t
 _SAYS_FOLDER = re.compile(
     r"^(?!.*\bfile\b).*(checkpoint (dir|folder)|(directory|folder) (of|to resume))", re.IGNORECASE
 )
+_SAYS_AFRESH = re.compile(r"scratch|fresh|delet|remov|ignor|overwrit|instead|\bnot\b|n't", re.IGNORECASE)
 _RESUME_CHOICES = ("resume", "auto", "latest", "last", "continue", "true", "yes")
 
 
@@ -36,6 +37,8 @@ def _rank(option: Option) -> tuple[int, ResumeOption] | None:
     """How to use this option, with a number that is lower the surer and more exact that way is."""
     name = option.flag.lstrip("-").replace("-", "_").lower()
     named = bool(_RESUME.fullmatch(name) or _RESUME.fullmatch(option.dest.lower()))
+    if "restart" in name and (not _SAYS_RESUME.search(option.help) or _SAYS_AFRESH.search(option.help)):
+        return None  # to many scripts it means: wipe the output and begin again
     path = "{folder}" if name.endswith(("dir", "folder")) or _SAYS_FOLDER.search(option.help) else "{checkpoint}"
     if option.choices:
         wanted = _RESUME_CHOICES if named else () if "wandb" in name else ("resume",)

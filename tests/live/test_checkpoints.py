@@ -66,6 +66,24 @@ SAVES = {
             (OUT / "latest.pt").unlink(missing_ok=True)
             (OUT / "latest.pt").symlink_to(f"epoch_{epoch}.pt")
     """,
+    "child process": """
+        import multiprocessing
+        def save():
+            child = multiprocessing.Process(target=torch.save, args=(state(), OUT / "latest.pt"))
+            child.start()
+            child.join()
+            if child.exitcode:
+                die()
+    """,
+    "state in JSON": """
+        def save():
+            torch.save({**state(), "epoch": None, "step": None}, OUT / "latest.pt")
+            (OUT / "state.json").write_text(json.dumps({"epoch": epoch, "step": step}))
+        plain_apply = apply
+        def apply(saved):
+            saved.update(json.loads((OUT / "state.json").read_text()))
+            plain_apply(saved)
+    """,
     "no hard links": """
         def refuse(*_, **__): raise PermissionError
         os.link = refuse
@@ -83,7 +101,7 @@ def set_aside(job):
     return sorted(path.name for path in job.out.glob(".healrun/*/set-aside/*"))
 
 
-@pytest.mark.parametrize("way", ["path", "file object", "rename", "no hard links"])
+@pytest.mark.parametrize("way", ["path", "file object", "rename", "child process", "no hard links"])
 def test_a_torn_save_does_not_cost_the_checkpoint_before_it(train, clean, way):
     job = train(SAVES[way], LOADS_LATEST, TORN_AT_EPOCH_2).succeeds()
     assert (job.result["weights"], redone(job)) == (clean, 8)
@@ -91,7 +109,7 @@ def test_a_torn_save_does_not_cost_the_checkpoint_before_it(train, clean, way):
     assert not list(job.out.rglob("*.spare"))
 
 
-@pytest.mark.parametrize("way", ["path", "rename", "buffer", "copy", "symlink"])
+@pytest.mark.parametrize("way", ["path", "rename", "buffer", "copy", "symlink", "state in JSON"])
 def test_three_nan_checkpoints_in_a_row_are_passed_over(train, clean, way):
     job = train(SAVES[way], LOADS_LATEST, NAN_FROM_EPOCH_1).succeeds()
     assert (job.result["weights"], redone(job)) == (clean, 4)
@@ -123,6 +141,80 @@ def test_a_folder_of_shards_counts_only_when_every_rank_has_written(train, clean
     """
     job = train(shards, ranks=2).succeeds()
     assert (job.result["weights"], redone(job)) == (clean, 8)
+
+
+def test_a_steps_folder_needs_its_pointer_and_its_state_file(train, clean):
+    folders = """
+        def add_options(parser): pass
+        def save():
+            (OUT / f"iter_{step:04}").mkdir()
+            torch.save(state(), OUT / f"iter_{step:04}/model.pt")
+            (OUT / "latest_iteration.txt").write_text(str(step))
+            if epoch == 2 and once():
+                die()
+            (OUT / f"iter_{step:04}/config.json").write_text("{}")
+        def load():
+            if (OUT / "latest_iteration.txt").exists():
+                return torch.load(OUT / f"iter_{int((OUT / 'latest_iteration.txt').read_text()):04}/model.pt")
+    """
+    job = train(folders).succeeds()
+    assert (job.result["weights"], redone(job)) == (clean, 8)
+
+
+def test_files_that_a_thread_writes_while_training_goes_on_stay_one_checkpoint(train, clean):
+    background = """
+        import copy, threading
+        def write(saved, bomb):
+            torch.save({**saved, "optimizer": None}, OUT / "model.pt")
+            while step == saved["step"] < 16:
+                time.sleep(0.01)
+            if bomb:
+                die()
+            torch.save(saved["optimizer"], OUT / "optimizer.pt")
+        writer = None
+        def save():
+            global writer
+            writer = threading.Thread(target=write, args=(copy.deepcopy(state()), epoch == 2 and once()))
+            writer.start()
+        def after_step():
+            if writer and step % 4 == 2:
+                writer.join()
+        def add_options(parser): pass
+        def load():
+            if (OUT / "model.pt").exists():
+                return {**torch.load(OUT / "model.pt"), "optimizer": torch.load(OUT / "optimizer.pt")}
+    """
+    job = train(background).succeeds()
+    assert (job.result["weights"], redone(job)) == (clean, 8)
+
+
+def test_a_torn_overwrite_of_an_old_best_file_brings_it_back(train):
+    best = """
+        def after_step():
+            if step == 1 or (step == 15 and once()):
+                torch.save({"model": net.state_dict(), "bomb": step > 1 and DiesWhenSaved()}, OUT / "best.pt")
+    """
+    assert torch.load(train(best).succeeds().out / "best.pt")["bomb"] is False
+
+
+def test_training_through_autograd_grad_counts_and_an_evaluators_load_does_not(train, clean):
+    unusual = """
+        import subprocess, sys
+        wrap = lambda net: net
+        def train_on(x, y):
+            gradients = torch.autograd.grad(nn.functional.mse_loss(net(x), y), list(net.parameters()))
+            for weight, gradient in zip(net.parameters(), gradients):
+                weight.grad = gradient
+            optimizer.step()
+            scheduler.step()
+            return True
+        def after_epoch():
+            if epoch == 0:
+                subprocess.run([sys.executable, "-c", "import torch; torch.load('out/epoch_0.pt')"], check=True)
+    """
+    job = train(unusual, KILL_AT_10).succeeds()
+    assert (job.result["weights"], redone(job)) == (clean, 8)
+    assert (job.attempts[0]["step"], job.attempts[0]["resumed_from"]) == (10, None)
 
 
 def test_best_weights_and_results_do_not_displace_a_full_checkpoint(train, clean):

@@ -175,7 +175,7 @@ def test_a_long_validation_on_rank_0_is_no_hang_and_a_silent_one_gets_a_warning(
             while (epoch, rank) == (1, 0) and time.monotonic() < end:
                 with torch.no_grad():
                     net(loader.dataset.x)
-            while (epoch, rank) == (2, 0) and "honest" not in open("console").read():
+            while (epoch, rank) == (2, 0) and "in after_epoch;" not in open("console").read():
                 time.sleep(0.5)
         def in_forward(output):
             time.sleep(0.2 * (not torch.is_grad_enabled()))
@@ -183,8 +183,7 @@ def test_a_long_validation_on_rank_0_is_no_hang_and_a_silent_one_gets_a_warning(
     """
     job = train(validates, ranks=2, flags=QUICK).succeeds()
     assert len(job.attempts) == 1
-    (warning,) = job.report["warnings"]
-    assert "rank 0 is at changes.py:8 in after_epoch" in warning
+    assert job.says("rank 0 is at changes.py:8 in after_epoch; it may be at honest work")
 
 
 def test_a_debugger_at_its_prompt_is_no_hang(train):

@@ -117,6 +117,11 @@ def test_without_a_probe_exits_and_output_still_give_a_diagnosis(start, tmp_path
     assert job.failures == [(cause, 0)]
 
 
+def test_a_childs_error_speaks_for_a_parent_that_only_passes_its_code_on(run):
+    source = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', 'raise MemoryError']))"
+    assert run(source, "--max-restarts 0").fails().failures == [("host_oom", 0)]
+
+
 def test_each_attempt_has_a_fresh_store(run):
     source = """
         import os, torch.distributed as dist

@@ -96,7 +96,7 @@ def test_too_many_open_files_is_cured(train, clean, limit, remedy):
 
 MEGABYTE_CHECKPOINT = """
     def save():
-        torch.save({**state(), "padding": torch.ones(1 << 18)}, OUT / "latest.pt")
+        torch.save({**state(), "padding": torch.ones(1 << 18 if epoch < 2 else 1 << 17)}, OUT / "latest.pt")
         while len(list(OUT.glob(".healrun/*/*.spare"))) > 2:
             time.sleep(0.02)
 """
@@ -104,8 +104,14 @@ MEGABYTE_CHECKPOINT = """
 
 def test_a_full_disk_is_cured_by_releasing_our_spares(train, tmp_path, clean):
     (tmp_path / "out").mkdir()
-    crowded = "def after_step():\n if step == 10 and once(): (OUT / 'other').write_bytes(bytes(7 << 20))"
-    job = train(MEGABYTE_CHECKPOINT, crowded, args="--epochs 3", launcher=with_tmpfs("out", "9700k")).succeeds()
+    crowded = """
+        def after_step():
+            if step == 9 and once():
+                while '"step": 8' not in next(Path(".healrun").glob("*/journal*")).read_text():
+                    time.sleep(0.02)
+                (OUT / "other").write_bytes(bytes(10 << 20))
+    """
+    job = train(MEGABYTE_CHECKPOINT, crowded, args="--epochs 3", launcher=with_tmpfs("out", "9m")).succeeds()
     assert (job.failures, job.remedies) == ([("disk_full", 0)], [["release_spares", "resume"]])
 
 

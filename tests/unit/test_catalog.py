@@ -14,9 +14,9 @@ from healrun.probe.contents import Contents
 FULL = ("weights", "optimizer")
 
 
-def save(catalog, step, path, kinds=FULL, rank=0, **fields):
-    file = File(path, rank, frozenset(kinds), **{"mark": f"{path}@{step}", "checked": True, **fields})
-    catalog.set_at(step, attempt=1).files.append(file)
+def save(catalog, step, path, kinds=FULL, rank=0, size=9, **fields):
+    file = File(path, rank, frozenset(kinds), **{"mark": f"{size}-{path}@{step}", "checked": True, **fields})
+    catalog.add(catalog.set_at(step, attempt=1), file)
     return file
 
 
@@ -28,10 +28,28 @@ def test_a_set_that_lacks_a_file_of_its_forerunners_is_passed_over():
     catalog = Catalog()
     for step, names in (4, ["gen_4.pt", "disc_4.pt", "best.pt"]), (8, ["gen_8.pt"]):
         for name in names:
-            save(catalog, step, name)
+            save(catalog, step, name, size=len(name) << 20)
     assert best(catalog) == "gen_4.pt"
     save(catalog, 8, "disc_8.pt")
     assert best(catalog) == "gen_8.pt"
+
+
+def test_a_set_is_whole_without_a_second_copy_or_a_file_of_results():
+    catalog = Catalog()
+    for step, name in (4, "ckpt_4.pt"), (4, "latest.pt"), (7, "latest.pt"):
+        save(catalog, step, name)
+    assert catalog.good()[0].step == 7
+    assert Contents({"epoch": 3, "scores": torch.ones(3)}, "/out/eval_epoch3.pt").kinds == set()
+    assert Contents({"x": torch.ones(3), "weight": torch.ones(1)}, "/cache/17.pt").kinds == set()
+
+
+@pytest.mark.parametrize("folder", ["/runs/42", "/runs/epoch_100"])
+def test_a_runs_folder_is_not_taken_for_a_steps(folder):
+    catalog = Catalog()
+    for step in 4, 8:
+        save(catalog, step, f"{folder}/model_{step}.pt")
+        save(catalog, step, f"{folder}/checkpoint.pt")
+    assert best(catalog) == f"{folder}/checkpoint.pt"
 
 
 def test_a_torn_best_file_does_not_spoil_its_set_but_a_torn_shard_does():

@@ -90,6 +90,8 @@ def option(flag, kind="text", **more):
         ([option("--checkpoint", help="where to save")], "None"),
         ([option("--checkpoint", value="out/model.pt")], "None"),
         ([option("--checkpoint-dir")], "None"),
+        ([option("--restart", "switch", help="delete the output and start from scratch")], "None"),
+        ([option("--restart", "switch", help="continue from the last checkpoint")], "--restart"),
         ([option("--load-from"), option("--resume-epoch", "int"), option("--no-resume", "switch")], "None"),
         ([option("--wandb-resume", choices=("allow", "resume"))], "None"),
     ],

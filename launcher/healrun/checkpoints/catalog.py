@@ -6,21 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..probe.files import is_step_folder, moved, size_of
+from ..probe.files import is_step_folder, moved, pattern_of, size_of
 
 TORN = "was only partly saved"
 GONE = "has been changed or removed since it was saved"
+UNREAD = "0-unread"  # the mark of a companion file that may still be open
 SPARES_KEPT = 2  # good checkpoints with spares: the one to resume from, and one to fall back on
 _UNCHECKED_KEPT = 2  # when saves outrun the checks, older ones lose their spares unchecked
 _MOST_REMEMBERED = 50
 
 _TEMPORARY = re.compile(r"(^|[._-])(tmp|temp|part(ial)?|incomplete)([._-]|\d*$)|^tmp", re.IGNORECASE)
 _SHARD = re.compile(r"rank[-_]?\d", re.IGNORECASE)
-
-
-def pattern_of(path: str) -> str:
-    """A name with its numbers taken out, which is what one step's file shares with another's."""
-    return re.sub(r"\d+(\.\d+)?", "#", os.path.basename(path))
 
 
 def looks_temporary(path: str) -> bool:
@@ -41,6 +37,8 @@ class File:
     flaw: str | None = None
     checked: bool = False
     stamp: tuple[int, int] | None = None  # size and mtime when it was checked
+    companion: bool = False  # written without torch.save
+    replaced: bool = False  # the script has begun to put another file in its place
 
     @property
     def names(self) -> list[str]:
@@ -70,6 +68,8 @@ class FileSet:
     world_size: int = 1
     files: list[File] = field(default_factory=list)
     sealed: bool = False  # training went on after it, so no rank has anything left to add
+    background: bool = False  # written by a thread while training went on, so that steps do not seal it
+    folder: str | None = None  # if it has one to itself
     flaw: str | None = None  # of the set as a whole
     optimizer: dict[str, Any] = field(default_factory=dict)  # the live optimizer, as the probe saw it
 
@@ -90,10 +90,9 @@ class FileSet:
         """What to tell a rank to resume from: a step's own folder, its own shard, or the main file."""
         files = self.sound_files
         main = min(files, key=lambda f: ("weights" not in f.kinds, "optimizer" not in f.kinds, f.optional, f.rank))
-        folder = os.path.dirname(main.path)
-        if is_step_folder(folder) and sum(os.path.dirname(file.path) == folder for file in files) > 1:
-            return folder
-        return next((file.path for file in files if file.role == (rank, pattern_of(main.path))), main.path)
+        if self.folder and sum(os.path.dirname(file.path) == self.folder for file in files) > 1:
+            return self.folder
+        return next((file.path for file in reversed(files) if file.role == (rank, pattern_of(main.path))), main.path)
 
 
 class Catalog:
@@ -108,13 +107,36 @@ class Catalog:
         for saved in self.sets:
             if (saved.step, saved.attempt, saved.origin) == (step, attempt, origin):
                 return saved
-        self.seal(attempt, before=step)
+        self.seal(attempt, before=step, background_too=True)
         self.sets.append(FileSet(step, attempt, origin, sealed=origin != "saved"))
         return self.sets[-1]
 
-    def seal(self, attempt: int, before: float) -> None:
+    def add(self, saved: FileSet, file: File) -> None:
+        # Opening a file for torch.save looks like a companion at first.
+        saved.files = [other for other in saved.files if not (other.mark == UNREAD and other.path == file.path)]
+        saved.files.append(file)
+        self._note_folder(saved, file)
+
+    def seal(self, attempt: int, before: float, background_too: bool = False) -> None:
         for saved in self.sets:
-            saved.sealed |= saved.attempt == attempt and saved.step < before
+            saved.sealed |= (
+                saved.attempt == attempt and saved.step < before and (background_too or not saved.background)
+            )
+
+    def _note_folder(self, saved: FileSet, file: File) -> None:
+        """A name such as runs/42 could be a step's or a whole run's. A second step in it settles that."""
+        folder = os.path.dirname(file.path)
+        sharing = [
+            s for s in self.sets if s.step != saved.step and any(os.path.dirname(f.path) == folder for f in s.files)
+        ]
+        for other in sharing:
+            other.folder = None if other.folder == folder else other.folder
+        if (
+            not sharing
+            and not file.companion
+            and (is_step_folder(folder) or os.path.basename(folder) == str(saved.step))
+        ):
+            saved.folder = folder
 
     def set_with(self, mark: str | None) -> FileSet | None:
         return next((s for s in reversed(self.sets) if mark and any(f.mark == mark for f in s.files)), None)
@@ -133,6 +155,8 @@ class Catalog:
             if not renamed:  # a folder
                 file.path, *file.other_names = (moved(name, source, target) for name in file.names)
             file.spare = file.spare and moved(file.spare, source, target)
+        for saved in self.sets:
+            saved.folder = saved.folder and moved(saved.folder, source, target)
 
     def flaw_of(self, saved: FileSet) -> str | None:
         """Why a checkpoint cannot be resumed from, as far as is known without reading it."""
@@ -154,7 +178,7 @@ class Catalog:
 
         found = [s for s in self.sets if (s.holds("weights") or s.holds("optimizer")) and not self.flaw_of(s)]
         # What was saved before the first step is only the script's own starting point, like pretrained weights.
-        found = [s for s in found if (s.step or s.origin != "saved") and not s.pretrained]
+        found = [s for s in found if (s.step or s.origin != "saved" or _saved_again(s)) and not s.pretrained]
         return sorted(found, key=merit, reverse=True)
 
     def good(self) -> list[FileSet]:
@@ -172,7 +196,7 @@ class Catalog:
         overwritten: set[str] = set()
         for file in self.files():
             if file.checked and not file.flaw:
-                if file.path in overwritten - settled:
+                if file.path not in settled and (file.replaced or file.path in overwritten):
                     needed.add(file)
                 settled.add(file.path)
             overwritten.add(file.path)
@@ -188,8 +212,25 @@ class Catalog:
     def _is_whole(self, saved: FileSet) -> bool:
         """Whether an attempt's last set has every file that such sets had before."""
         roles = {file.role for file in saved.sound_files if not file.optional}
-        earlier = [{f.role for f in s.files if not f.optional} for s in self.sets if s.sealed and s.origin == "saved"]
-        if alike := [theirs for theirs in earlier if theirs & roles]:
-            return set.intersection(*alike) <= roles
+        earlier = [[f for f in s.files if not f.optional] for s in self.sets if s.sealed and s.origin == "saved"]
+        if alike := [files for files in earlier if any(file.role in roles for file in files)]:
+            return not set.intersection(*(_missing(files, roles) for files in alike))
         sharded = any(_SHARD.search(os.path.basename(file.path)) for file in saved.sound_files)
         return saved.holds("weights") and not (sharded and len({rank for rank, _ in roles}) < saved.world_size)
+
+
+def _missing(earlier: list[File], roles: set[tuple[int, str]]) -> set[tuple[int, str]]:
+    """The roles of an earlier set that are not among these, leaving out second copies such as latest.pt."""
+    present = [file for file in earlier if file.role in roles and "optimizer" in file.kinds]
+
+    def is_copy(file: File) -> bool:
+        twins = (other for other in present if (other.rank, other.kinds) == (file.rank, file.kinds))
+        return any(abs(twin.size - file.size) <= 0.001 * file.size + 2048 for twin in twins)
+
+    return {file.role for file in earlier if file.role not in roles and not is_copy(file)}
+
+
+def _saved_again(saved: FileSet) -> bool:
+    """Saves that come round again with no step between: the script trains in a way that we cannot count."""
+    roles = [file.role for file in saved.files if file.mark and "weights" in file.kinds]
+    return len(roles) > len(set(roles))

@@ -1,5 +1,6 @@
 """Checks a checkpoint file's bytes. Nothing here unpickles anything."""
 
+import json
 import os
 import zipfile
 import zlib
@@ -7,6 +8,7 @@ from typing import IO
 
 _CHUNK = 1 << 20
 _LONGEST_PICKLE_SEARCHED = 64 << 20
+_LONGEST_JSON = 64 << 20
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError)
 
 
@@ -23,6 +25,17 @@ def flaw_in(path: str, saved_whole: bool) -> str | None:
         return "is empty"
     # torch's old format, and anything compressed, have no checksums that could be tested here.
     return "is not a checkpoint" if not saved_whole and not any(head) else None
+
+
+def flaw_in_companion(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_LONGEST_JSON + 1)
+        if content and path.endswith(".json") and len(content) <= _LONGEST_JSON:
+            json.JSONDecoder().raw_decode(content.decode("utf-8-sig", "replace").lstrip())
+    except (OSError, ValueError, RecursionError):
+        return "was only partly saved"
+    return None if content else "is empty"
 
 
 def holds_optimizer(path: str) -> bool:

@@ -9,12 +9,12 @@ from typing import Any
 
 from healrun_policies import Checkpoint
 
-from ..probe.files import hidden_folder, mark_at
+from ..probe.files import hidden_folder, mark_at, pattern_of
 from ..record import text
 from ..supervisor.probes import Message, Peer, Probes
 from . import disk
-from .catalog import GONE, SPARES_KEPT, TORN, Catalog, File, FileSet, pattern_of
-from .check import flaw_in, stamp_of
+from .catalog import GONE, SPARES_KEPT, TORN, UNREAD, Catalog, File, FileSet
+from .check import flaw_in, flaw_in_companion, stamp_of
 from .restore import restore
 
 _STALLED_SAVE = 60.0  # seconds that a save may go without its file growing, and still be waited for
@@ -47,7 +47,8 @@ class Checkpoints:
         self._job, self._call_soon, self._write, self._warn = job, call_soon, write, warn
         self._saves: dict[tuple[int, int], _Save] = {}
         self._last_saver: tuple[Peer, float] | None = None
-        self._spares = SPARES_KEPT
+        self._spares, self._given_back = SPARES_KEPT, 0
+        self._training_since = float("inf")  # by the clock that stamps files
         self._hidden_folders: set[str] = set()
         self._announced: FileSet | None = None
         self._best_before: FileSet | None = None
@@ -70,14 +71,18 @@ class Checkpoints:
             case "saved":
                 self._end_save(peer, message)
             case "kept":
-                self._adopt_spare(message["mark"], message["spare"])
+                self._adopt_spare(message)
+            case "companion":
+                new = File(message["path"], peer.best_rank, frozenset({"extra"}), UNREAD, checked=True, companion=True)
+                self.catalog.add(self._set_for(peer, message, probes), new)
             case "moved":
                 self.catalog.move(message["source"], message["target"])
             case "copied":
                 if (file := self.catalog.file_at(message["source"])) and message["target"] not in file.names:
                     file.other_names.append(message["target"])
             case "step":
-                self.catalog.seal(self.attempt, before=self.base_step + message["number"])
+                self._training_since = min(self._training_since, time.time())
+                self.catalog.seal(self.attempt, before=self.base_step + peer.steps_before + message["number"])
             case "unprotected":
                 folder = text.short(os.path.dirname(message["path"]))
                 self._warn(f"cannot keep a spare of the checkpoints in {folder}: {message['error']}")
@@ -101,16 +106,22 @@ class Checkpoints:
     def _begin_save(self, peer: Peer, message: Message, probes: Probes) -> None:
         file = None
         if message["path"]:
-            # A process that only writes, for a rank that trains, has made no steps of its own.
-            step = self.base_step + (message["step"] if peer.rank is not None else probes.steps)
-            saved = self.catalog.set_at(step, self.attempt)
-            saved.world_size = peer.world_size or 1
+            saved = self._set_for(peer, message, probes)
+            saved.background |= message["background"]
             saved.optimizer = saved.optimizer or message["optimizer"] or {}
             flaw = f"holds NaN in {message['nan']}" if message["nan"] else None
-            rank = peer.slot if peer.rank is None else peer.rank
-            file = File(message["path"], rank, frozenset(message["kinds"]), flaw=flaw)
-            saved.files.append(file)
+            file = File(message["path"], peer.best_rank, frozenset(message["kinds"]), flaw=flaw)
+            self.catalog.add(saved, file)
         self._saves[peer.pid, message["number"]] = _Save(peer, file, time.monotonic())
+
+    def _set_for(self, peer: Peer, message: Message, probes: Probes) -> FileSet:
+        # A process that only writes, for a rank that trains, has no steps of its own unless it was forked.
+        own = peer.rank is not None or message["step"]
+        saved = self.catalog.set_at(
+            self.base_step + (peer.steps_before + message["step"] if own else probes.steps), self.attempt
+        )
+        saved.world_size = peer.world_size or saved.world_size
+        return saved
 
     def _end_save(self, peer: Peer, message: Message) -> None:
         self._last_saver = peer, time.monotonic()
@@ -120,10 +131,14 @@ class Checkpoints:
         if message["spare"]:
             self._hidden_folders.add(os.path.dirname(message["spare"]))
 
-    def _adopt_spare(self, mark: str, spare: str) -> None:
+    def _adopt_spare(self, message: Message) -> None:
+        mark, spare = message["mark"], message["spare"]
+        if (companion := self.catalog.file_at(message["path"])) and companion.mark == UNREAD:
+            companion.mark, companion.stamp = mark, stamp_of(spare)
         self._hidden_folders.add(os.path.dirname(spare))
         files = [file for file in self.catalog.files() if file.mark == mark]
         for file in files:
+            file.replaced |= message["replaced"] and file.path == message["path"]
             if not file.spare or not os.path.exists(file.spare):
                 file.spare = spare
             if file.flaw == GONE:  # it was looked for in the moment of its move
@@ -157,7 +172,10 @@ class Checkpoints:
         self._check_next()
 
     def _release_unneeded(self) -> None:
-        needed = {file.spare for file in self.catalog.needs_spare(1 if self._space_is_short() else self._spares)}
+        short = self._space_is_short()
+        if short:  # perhaps too late for a save that has begun, which is then worth another try
+            self._given_back = self.spare_bytes()
+        needed = {file.spare for file in self.catalog.needs_spare(1 if short else self._spares)}
         for saved in self.catalog.sets:
             for file in saved.files:
                 if file.spare and file.spare not in needed and saved.origin != "found":
@@ -173,10 +191,10 @@ class Checkpoints:
     # Between attempts.
 
     def spare_bytes(self) -> int:
-        """The space that would come free if only the best checkpoint kept its spares."""
+        """The space that comes free, or came in this attempt, when only the best checkpoint keeps its spares."""
         needed = self.catalog.needs_spare(1)
         extra = [file for file in self.catalog.files() if file.spare and file not in needed]
-        return sum(file.size for file in extra if mark_at(file.path) != file.mark)
+        return self._given_back + sum(file.size for file in extra if mark_at(file.path) != file.mark)
 
     def examine(self, path: str) -> dict[str, Any]:
         """Facts about a file that the script failed to load. A bad one that can be replaced is marked bad."""
@@ -212,13 +230,23 @@ class Checkpoints:
         """Starts the last checks. What was checked before and has not changed since is not read again."""
         self._saves.clear()
         if finished:
-            self.catalog.seal(self.attempt, before=float("inf"))
+            self.catalog.seal(self.attempt, before=float("inf"), background_too=True)
+        for saved in self.catalog.sets:
+            self._read_companions(saved)
         for file in self.catalog.files():
             if file.mark and file.flaw in (None, GONE) and file.checked:
                 stamps = [stamp_of(path) for path in (file.spare, *file.names) if path]
                 if file.stamp is None or file.stamp not in stamps:
                     file.checked, file.flaw = False, None
         self._check_next()
+
+    def _read_companions(self, saved: FileSet) -> None:
+        for file in [file for file in saved.files if file.mark == UNREAD]:
+            file.mark, file.stamp = mark_at(file.path), stamp_of(file.path)
+            if saved.sealed and (not file.mark or self.catalog.file_at(file.path) is not file):
+                saved.files.remove(file)  # the script has since done away with it
+            elif not saved.sealed:
+                file.flaw = flaw_in_companion(file.path)
 
     def good(self) -> tuple[Checkpoint, ...]:
         return tuple(Checkpoint(saved.path_for(), saved.step) for saved in self.catalog.good())
@@ -235,7 +263,7 @@ class Checkpoints:
         """Choose the checkpoint for the next attempt, and put it in place."""
         if roll_back:
             self.catalog.good()[0].flaw = "led to NaN twice"
-        self._spares = spares or SPARES_KEPT
+        self._spares, self._given_back = spares or SPARES_KEPT, 0
         if spares:
             self._release_unneeded()
         self.chosen = self._put_in_place()
@@ -259,9 +287,10 @@ class Checkpoints:
         return os.path.join(folder, os.path.relpath(main, root))
 
     def _put_in_place(self) -> FileSet | None:
-        for saved in (*self.catalog.good(), None):
+        # The best two have been checked, unless the user was in a hurry. That is no reason to displace them.
+        for saved in (*self.catalog.candidates(), None):
             try:
-                restore(self.catalog, saved, self._job, self._on_set_aside)
+                restore(self.catalog, saved, self._job, self._on_set_aside, self._training_since)
                 return saved
             except OSError as error:
                 self._warn(f"could not put the checkpoints in order: {error}")
@@ -308,5 +337,5 @@ def _inspect(file: File) -> tuple[str | None, tuple[int, int] | None]:
     if not path:
         return GONE, None
     stamp = stamp_of(path)
-    flaw = flaw_in(path, saved_whole=True)
+    flaw = None if file.companion else flaw_in(path, saved_whole=True)
     return GONE if flaw and mark_at(path) != file.mark else flaw, stamp

@@ -6,8 +6,8 @@ import itertools
 import os
 import shutil
 
-from ..probe.files import HIDDEN, SPARE, hidden_folder, mark_at
-from .catalog import File, pattern_of
+from ..probe.files import HIDDEN, SPARE, hidden_folder, mark_at, pattern_of
+from .catalog import File
 from .check import flaw_in, holds_optimizer
 
 _LONGEST_POINTER = 4096

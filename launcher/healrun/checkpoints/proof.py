@@ -7,10 +7,11 @@ from typing import Any
 from healrun_policies import Cause, Diagnosis
 from healrun_policies.options import find_resume_option
 
+from ..probe.files import pattern_of
 from ..record import text
 from ..supervisor.probes import Message, Peer
 from ..watch.watcher import Scene, Watcher
-from .catalog import File, FileSet, pattern_of
+from .catalog import File, FileSet
 from .check import stamp_of
 from .resume import GIVE_RESUME_ARG, Resume
 
@@ -31,11 +32,12 @@ class ResumeProof(Watcher):
         if message["kind"] == "loaded":
             self._loaded(peer, message)
         elif message["kind"] == "step":
-            if message["number"] == 1:
+            if message["number"] == 1 and not peer.steps_before:
                 self._first_steps[peer] = message
             if message["awaited"]:
                 self._waiting.append(peer)
-            self._compare_with_the_past(peer, message)
+            if not peer.steps_before:
+                self._compare_with_the_past(peer, message)
 
     def look(self, now: float) -> Diagnosis | None:
         if self._waiting:
@@ -72,8 +74,8 @@ class ResumeProof(Watcher):
                 )
 
     def _loaded(self, peer: Peer, message: Message) -> None:
-        if not {"weights", "optimizer"} & set(message["kinds"]):
-            return
+        if not {"weights", "optimizer"} & set(message["kinds"]) or (self._first_steps and peer.rank is None):
+            return  # no checkpoint; or an evaluator, or a later stage, that the script has started
         catalog, chosen = self._checkpoints.catalog, self._resume.chosen
         source = catalog.set_with(message["mark"])
         if chosen and any(file.mark == message["mark"] for file in chosen.files):

@@ -1,16 +1,19 @@
 """Between attempts, arranges the disk so that the chosen checkpoint is the newest one that the script can see."""
 
+import contextlib
 import os
 from collections.abc import Callable
 
-from ..probe.files import is_step_folder, mark_at
+from ..probe.files import mark_at, pattern_of
 from . import disk
-from .catalog import TORN, Catalog, File, FileSet, pattern_of
+from .catalog import TORN, Catalog, File, FileSet
 
 OnSetAside = Callable[[str, str, str], None]  # the path, where it went, and its flaw
 
 
-def restore(catalog: Catalog, chosen: FileSet | None, job: str, on_set_aside: OnSetAside) -> None:
+def restore(
+    catalog: Catalog, chosen: FileSet | None, job: str, on_set_aside: OnSetAside, training_since: float
+) -> None:
     """Raises OSError if the chosen checkpoint cannot be put in place."""
     sound = [file for s in reversed(catalog.sets) if not catalog.flaw_of(s) for file in s.sound_files]
     sound_marks = {file.mark for file in sound}
@@ -46,7 +49,16 @@ def restore(catalog: Catalog, chosen: FileSet | None, job: str, on_set_aside: On
             if path in emptied and not os.path.lexists(path):
                 put_back(file, path)
 
-    _tidy([path for path in emptied if not os.path.lexists(path)], chosen, sound, job)
+    # A script may also find a bad checkpoint by its folder, or through a pointer.
+    gone = [path for path in emptied if not os.path.lexists(path)]
+    for saved in later:
+        if saved.folder and catalog.flaw_of(saved) and _holds_nothing_else(saved.folder, training_since):
+            set_aside(saved.folder, "is the folder of a bad checkpoint")
+            gone.append(saved.folder)
+    good = [*(file.path for file in chosen.sound_files), chosen.folder or ""] if chosen else []
+    for path in gone:
+        with contextlib.suppress(OSError):  # the proof of the resume will show if this mattered
+            disk.repoint(path, next((name for name in good if pattern_of(name) == pattern_of(path)), None), job)
     catalog.sets = [saved for saved in catalog.sets if saved not in later or not _is_spent(catalog, saved)]
 
 
@@ -59,19 +71,10 @@ def _is_spent(catalog: Catalog, saved: FileSet) -> bool:
     return True
 
 
-def _tidy(gone: list[str], chosen: FileSet | None, sound: list[File], job: str) -> None:
-    """A script may also find a bad checkpoint by its folder, or through a pointer."""
-    in_use = {os.path.dirname(path) for file in sound for path in file.names if os.path.exists(path)}
-    for path in gone:
-        folder = os.path.dirname(path)
-        if not os.path.isdir(folder):
-            continue
-        like = [file.path for file in chosen.sound_files] if chosen else []
-        good = next((name for name in like if pattern_of(name) == pattern_of(path)), None)
-        try:
-            disk.repoint(path, good, job)
-            if is_step_folder(folder) and folder not in in_use and folder != os.getcwd():
-                disk.set_aside(folder, job)
-                disk.repoint(folder, good and os.path.dirname(good), job)
-        except OSError:
-            continue  # the proof of the resume will show if this mattered
+def _holds_nothing_else(folder: str, training_since: float) -> bool:
+    """Whether the folder came with the save. One with older files in it is the user's."""
+    try:
+        fresh = all(entry.stat(follow_symlinks=False).st_mtime >= training_since - 1 for entry in os.scandir(folder))
+        return fresh and not os.path.samefile(folder, ".")
+    except OSError:
+        return False

@@ -8,7 +8,7 @@ import importlib
 
 HOOKS = (
     *("ranks", "errors", "options", "steps", "store", "descriptors"),
-    *("saves", "loads", "spares", "hiding"),
+    *("saves", "loads", "spares", "companions", "hiding"),
     *("stacks", "heartbeat", "collectives", "loaders"),
     *("ddp", "replicas", "nan", "nan_trace"),
 )

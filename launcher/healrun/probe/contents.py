@@ -9,23 +9,22 @@ from itertools import islice
 from typing import Any
 
 from . import steps, weights
+from .files import holds_state
 
 _WEIGHT = re.compile(r"(^|[._])(weight|bias|running_mean|running_var)(_\w+)?$")
 _MODEL = re.compile(r"(^|_)(model|module|net|network|state_dict|params|generator|discriminator|ema)(_|$)")
-_EXTRA = re.compile(r"rng|random|sched|scaler|epoch|step|iter|sampler|state|meta|args")
 _DEEPEST = 4
 _LONGEST_LIST = 32  # a list of optimizers is short; a list of predictions is not worth walking
 
 
 class Contents:
-    def __init__(self, saved: Any, name: str = "") -> None:
+    def __init__(self, saved: Any, path: str | None = None) -> None:
         self._torch = sys.modules["torch"]
         self._trained = set(map(weights.address, steps.trained_weights())) - {0}
         self._tensors: list[tuple[str, Any]] = []
         self.kinds: set[str] = set()
         self._walk(saved, "", 0)
-        keys = islice(saved, 50) if isinstance(saved, Mapping) else ()
-        if not self.kinds and any(_EXTRA.search(str(word).lower()) for word in (name, *keys)):
+        if not self.kinds and path and holds_state(path):
             self.kinds.add("extra")
 
     def first_nan(self) -> str | None:
@@ -62,7 +61,7 @@ class Contents:
         found = [
             (key, tensor)
             for key, tensor in tensors
-            if weights.address(tensor) in self._trained or (_WEIGHT.search(key) and "." in key) or key == "weight"
+            if weights.address(tensor) in self._trained or (_WEIGHT.search(key) and "." in key)
         ]
         is_state_dict = hasattr(mapping, "_metadata") or _MODEL.search(name.lower())
         return found or (tensors if is_state_dict else [])

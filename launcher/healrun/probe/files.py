@@ -11,7 +11,14 @@ from typing import IO, Any
 HIDDEN = ".healrun"
 SPARE = ".spare"
 
-_STEP_FOLDER = re.compile(r"(tmp.)?((checkpoint|ckpt|(global.)?step|epoch|iter(ation)?)s?[-_=]?)?\d+(.tmp)?")
+_STEP_FOLDER = re.compile(r"(tmp.)?(checkpoint|ckpt|(global.)?step|epoch|iter(ation)?)[-_=]?\d+(.tmp)?")
+_STATE = re.compile(
+    r"state|meta|la(te)?st|progress|checkpoint|ckpt|resume|sched|scaler|rng|random|sampler|loader|rank|extra"
+)
+_COUNTER = re.compile(r"(current|global)?.?(step|epoch|iter(ation)?)s?(\.\w+)?")
+_RESULTS = re.compile(
+    r"(?<![a-z])(log|metric|result|eval|val|test|score|hist|loss|pred|stats)|\.(png|jpe?g|pdf|csv|html|lock|py)$"
+)
 _SAMPLES = 16
 _SAMPLE_SIZE = 4096
 _TAIL_SIZE = 65536
@@ -71,6 +78,18 @@ def path_of(target: Any) -> str | None:
 
 def is_step_folder(folder: str) -> bool:
     return bool(_STEP_FOLDER.fullmatch(os.path.basename(folder).lower()))
+
+
+def holds_state(path: str) -> bool:
+    """Whether a file with no weights in it, saved at a checkpoint's step, is part of that checkpoint."""
+    folder, name = os.path.split(path.lower())
+    likely = _STATE.search(name) or _COUNTER.fullmatch(name) or is_step_folder(folder)
+    return bool(likely and not _RESULTS.search(name))
+
+
+def pattern_of(path: str) -> str:
+    """A name with its numbers taken out, which is what one step's file shares with another's."""
+    return re.sub(r"\d+(\.\d+)?", "#", os.path.basename(path))
 
 
 def hidden_folder(path: str, job: str) -> str:

@@ -40,6 +40,23 @@ def _start() -> None:
     atexit.register(heart.park)
 
 
+def start_listener() -> None:
+    """For a loader worker: a thread that only takes the dump signal, which would cut a system call short."""
+
+    def listen(main: int) -> None:
+        _introduce(main)
+        while True:
+            _sleep(3600)
+
+    _thread.start_new_thread(listen, (threading.get_ident(),))
+
+
+def _introduce(main: int) -> None:
+    # The script's signals must interrupt its own threads, not this one.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {stacks.DUMP_SIGNAL})
+    channel.send("heart", thread=threading.get_native_id(), main=main)
+
+
 class _Heart:
     def __init__(self) -> None:
         self._main, self._pid = threading.get_ident(), os.getpid()  # the thread that trains
@@ -48,9 +65,7 @@ class _Heart:
         self._activity: Any = None
 
     def run(self) -> None:
-        # The script's signals must interrupt its own threads, not this one.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {stacks.DUMP_SIGNAL})
-        channel.send("heart", thread=threading.get_native_id(), main=self._main)
+        _introduce(self._main)
         while True:
             with self._beating:
                 self._beat()

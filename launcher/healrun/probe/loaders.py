@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Any, Callable, Iterator
 
-from . import board, channel, errors, skips, stacks, steps
+from . import board, channel, errors, heartbeat, skips, stacks, steps
 from .hooks import guarded, on_import, patch
 from .plan import OVERRIDES
 
@@ -136,6 +136,7 @@ def _announce_worker() -> None:
     channel.send("worker")
     board.share()
     stacks.share()
+    heartbeat.start_listener()
 
     def on_feeder_error(error: Exception, item: Any) -> None:
         # The queue only prints this and drops the batch, for which the rank then waits for ever.

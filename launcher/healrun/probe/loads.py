@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any
 
@@ -73,7 +72,7 @@ def _report(loaded: Any, source: Any, opened: Any) -> None:
     if _loads > _MOST_LOADS_INSPECTED and path_of(source) not in PLAN.get("checkpoint_files", ()):
         return
     path, mark = _identify(source, opened)
-    kinds = Contents(loaded, os.path.basename(path or "")).kinds
+    kinds = Contents(loaded, path).kinds
     if kinds:
         if path:
             spares.watch(path)

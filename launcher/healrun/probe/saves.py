@@ -6,19 +6,21 @@ import atexit
 import io
 import itertools
 import os
+import threading
 from typing import Any, Callable
 
-from . import channel, ranks, spares, steps
+from . import channel, companions, ranks, spares, steps
 from .contents import Contents
-from .files import mark_at, mark_in, path_of
+from .files import mark_at, mark_in, path_of, pattern_of
 from .hooks import guarded, on_audit, on_import, patch
 
-_MOST_EXTRAS_A_STEP = 16  # more than this is a cache or a dump of results
+_MOST_FILES_A_STEP = 128  # more than this is a cache or a dump of results
 _STEPS_TO_REACH_A_FILE = 20  # a buffer that takes longer was meant for the network
 # Other hooks add functions here, to be called when a save holds NaN.
 on_nan: list[Callable[[], Any]] = []
 _numbers = itertools.count()
-_extras = {"step": 0, "count": 0}
+_files = {"step": 0, "count": 0}
+_background: dict[str, int] = {}  # the step of the checkpoint that a thread is writing, by each name in it so far
 _waiting: list[Save] = []  # saves whose bytes have yet to reach their file
 
 
@@ -28,8 +30,10 @@ class Save:
         self.stream: Any = None  # a compressor or the like, which has the last bytes until it is closed
         self.mark: str | None = None  # of the buffer that was saved to
         self.candidates: list[str] = []  # files that the buffer may have been written to
-        self.step = steps.position()
-        self._facts: dict[str, Any] = {"kinds": sorted(kinds), "nan": nan, "optimizer": steps.optimizer_state()}
+        background = threading.current_thread() is not threading.main_thread() and not steps.in_training_thread()
+        self.step = _background_step(path) if background and path else steps.position()
+        self._facts: dict[str, Any] = {"kinds": sorted(kinds), "nan": nan, "background": background}
+        self._facts["optimizer"] = None if background else steps.optimizer_state()
         self.begin(path)
 
     def begin(self, path: str | None) -> None:
@@ -43,6 +47,7 @@ class Save:
             mark = mark_at(self.path)
             spare = None if self.nan else spares.keep(self.path)
             steps.describe_next_steps()
+            companions.saved(self.path, self.step)
         channel.send("saved", number=self.number, mark=mark, spare=spare)
         for hook in on_nan if self.nan else ():
             hook()
@@ -80,8 +85,8 @@ def _begin(saved: Any, target: Any) -> Save | None:
         spares.before_overwrite(path)  # torch opens the file in C++, which raises no audit event
     if path and os.path.exists(path) and not os.path.isfile(path):
         return None  # /dev/null, a pipe
-    contents = Contents(saved, os.path.basename(path or ""))
-    if not contents.kinds or (contents.kinds == {"extra"} and not (path and _room_for_extra())):
+    contents = Contents(saved, path)
+    if not contents.kinds or (contents.kinds == {"extra"} and not steps.position()) or not _room_for_another():
         return None
     return Save(path, contents.kinds, _first_nan(contents))
 
@@ -94,10 +99,17 @@ def _first_nan(contents: Contents) -> str | None:
         return None
 
 
-def _room_for_extra() -> bool:
+def _room_for_another() -> bool:
     step = steps.position()
-    _extras.update(step=step, count=_extras["count"] + 1 if _extras["step"] == step else 1)
-    return step > 0 and _extras["count"] <= _MOST_EXTRAS_A_STEP
+    _files.update(step=step, count=_files["count"] + 1 if _files["step"] == step else 1)
+    return _files["count"] <= _MOST_FILES_A_STEP
+
+
+def _background_step(path: str) -> int:
+    """Training moves on while a thread writes, so its files belong together until a name comes round again."""
+    if pattern_of(path) in _background:
+        _background.clear()
+    return _background.setdefault(pattern_of(path), next(iter(_background.values()), steps.position()))
 
 
 @guarded

@@ -42,6 +42,10 @@ def watch(path: str) -> None:
         del _watched[next(iter(_watched))]
 
 
+def watches(path: str) -> bool:
+    return path in _watched
+
+
 def keep(path: str, doomed: bool = False) -> str | None:
     """Give the file a spare and return its path. A doomed file is left behind empty, with the same mode."""
     if path in _busy:
@@ -81,18 +85,26 @@ def keep(path: str, doomed: bool = False) -> str | None:
 
 
 def before_overwrite(path: str | None) -> None:
-    if path in _watched and os.access(path, os.W_OK):
+    if path and (path in _watched or _linked_to_a_spare(path)) and os.access(path, os.W_OK):
         _rescue(path, doomed=True)
 
 
-def _rescue(path: str, doomed: bool) -> None:
+def _linked_to_a_spare(path: str) -> bool:
+    """Another process saved it. Writing in place would destroy the spare too."""
+    try:
+        return os.stat(path).st_nlink > 1 and os.path.isdir(hidden_folder(path, PLAN["job"]))
+    except OSError:
+        return False
+
+
+def _rescue(path: str, doomed: bool, replaced: bool = True) -> None:
     if path in _busy:
         return
     mark = mark_at(path)
     # Where no link can be made, only moving the file away saves it.
     spare = mark and ((not doomed and keep(path)) or keep(path, doomed=True))
     if spare:
-        channel.send("kept", path=path, mark=mark, spare=spare)
+        channel.send("kept", path=path, mark=mark, spare=spare, replaced=replaced)
 
 
 def _name(path: Any, folder: int | None = -1) -> str:
@@ -104,7 +116,7 @@ def _name(path: Any, folder: int | None = -1) -> str:
 
 
 def _opening(path: Any, mode: Any, flags: int) -> None:
-    if _watched and flags & os.O_TRUNC and not isinstance(path, int):
+    if flags & os.O_TRUNC and not isinstance(path, int):
         before_overwrite(path_of(path))
 
 
@@ -119,7 +131,7 @@ def _settle() -> bool:
 
 def _removing(path: Any, folder: int | None = -1) -> None:
     if _settle() and (name := _name(path, folder)) in _watched and not os.path.islink(name):
-        _rescue(name, doomed=False)
+        _rescue(name, doomed=False, replaced=False)
 
 
 def _renaming(source: Any, target: Any, source_folder: int = -1, target_folder: int = -1) -> None:

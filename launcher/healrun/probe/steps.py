@@ -6,6 +6,7 @@ share a loss, count once.
 
 from __future__ import annotations
 
+import _thread
 import sys
 import weakref
 from typing import Any, Callable
@@ -29,11 +30,14 @@ optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  
 _backwards_a_step: list[int] = []
 _lead: Callable[[], Any] = lambda: None  # noqa: E731 - a weak reference to the first optimizer that stepped
 _backwards_at_last_step = 0
+_took_gradients = False
+_training_thread = 0
 _describe_until = _STEPS_DESCRIBED
 
 
 def install() -> None:
     on_import("torch.autograd", lambda autograd: patch(autograd, "backward", _backward))
+    on_import("torch.autograd", lambda autograd: patch(autograd, "grad", _grad))
     on_import("torch.optim.optimizer", _patch_optimizers)
 
 
@@ -44,6 +48,10 @@ def position() -> int:
 
 def trained() -> bool:
     return bool(board.counts[board.STEPS])
+
+
+def in_training_thread() -> bool:
+    return _thread.get_ident() == _training_thread
 
 
 def trained_weights() -> list[Any]:
@@ -88,6 +96,14 @@ def _backward(real: Any, /, *args: Any, **kwargs: Any) -> Any:
         return real(*args, **kwargs)
     finally:
         board.counts[board.IN_BACKWARD] = 0
+
+
+def _grad(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Some scripts train with this alone. For most it is a part of the loss, and no pass of its own."""
+    global _took_gradients
+    if not compiling():
+        _took_gradients = True
+    return real(*args, **kwargs)
 
 
 @guarded
@@ -141,12 +157,13 @@ def _step(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @guarded
 def _count_step(optimizer: Any, closure: Any) -> None:
-    global _backwards_at_last_step, _lead
+    global _backwards_at_last_step, _lead, _took_gradients, _training_thread
     backwards = board.counts[board.BACKWARDS] + bool(closure)  # a closure's backward pass is yet to come
-    if backwards == _backwards_at_last_step:
+    if backwards == _backwards_at_last_step and not _took_gradients:
         return
+    _took_gradients, _training_thread = False, _thread.get_ident()
     if len(_backwards_a_step) < _STEPS_TO_SEE_ACCUMULATION:
-        _backwards_a_step.insert(0, backwards - _backwards_at_last_step)
+        _backwards_a_step.insert(0, max(1, backwards - _backwards_at_last_step))
         channel.fact("accumulation", max(_backwards_a_step, key=_backwards_a_step.count))
     _backwards_at_last_step = backwards
     if not board.shared:

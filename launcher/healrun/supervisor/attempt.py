@@ -195,8 +195,9 @@ class Attempt:
         node, steps = self._node, self._probes.steps
         diagnosis = self._diagnosis()
         self._proof.conclude()
-        node.checkpoints.end_attempt(finished=not (diagnosis or node.signals.stopped_by))
-        node.loop.run_until(lambda: not node.checkpoints.checking or node.signals.hurry)
+        node.checkpoints.end_attempt(finished=all(leader.code == 0 for leader in node.processes.leaders))
+        node.loop.run_until(lambda: not node.checkpoints.checking or node.signals.stopped_by)
+        node.loop.run_until(lambda: not node.checkpoints.checking or node.signals.hurry, GRACE)
         return Evidence(
             exits=diagnosis.evidence.exits if diagnosis else self._exits(),
             step=node.checkpoints.base_step + steps,

@@ -9,21 +9,28 @@ from ..watch.examine import parse_dump
 from .probes import Peer
 from .processes import Leader
 
+_SECONDS_TO_PASS_ON = 30.0
+
 
 def exits_under(leader: Leader, peers: Sequence[Peer], output: str, until: float) -> list[Exit]:
     """The exits of a leader and of the ranks that it started. What came after `until` was our own doing."""
     family = [peer for peer in peers if peer.slot == leader.slot]
     itself = next((peer for peer in reversed(family) if peer.pid == leader.pid), None)
     if leader.code == 0:  # whatever became of its children, it was content
-        rank = leader.slot if itself is None or itself.rank is None else itself.rank
+        rank = itself.best_rank if itself else leader.slot
         ran_out_after = itself.count("ran_out_after") if itself else 0
         return [Exit(rank, 0, leader.ended_at, ran_out_after=ran_out_after)] if leader.ended_at < until else []
 
     inner = [_exit(peer, peer.rank, peer.code, peer.gone_at, output) for peer in family if _is_inner(peer, leader)]
-    # A shell has no probe. The Python under it that raised last speaks for it.
-    speakers = [peer for peer in family if peer.error and peer.rank is None and leader.code == 1]
-    speaker = itself or max(speakers, key=lambda peer: peer.error_at, default=None)
-    rank = leader.slot if speaker is None or speaker.rank is None else speaker.rank
+    # A shell has no probe, and a script may only pass on its child's exit code. Then the child speaks.
+    speaker = itself
+    if leader.code == 1 and not (itself and itself.error and not itself.error.chain[0].startswith("SystemExit: code")):
+        helpers = [
+            peer for peer in family if peer.error and peer.rank is None and not peer.is_worker and peer is not itself
+        ]
+        recent = [peer for peer in helpers if peer.error_at > leader.ended_at - _SECONDS_TO_PASS_ON]
+        speaker = max(recent, key=lambda peer: peer.error_at, default=itself)
+    rank = itself.best_rank if itself else leader.slot
     outer = _exit(speaker, rank, leader.code, leader.ended_at, output)
 
     exits = sorted((exit for exit in (*inner, outer) if exit and exit.at < until), key=lambda exit: exit.at)

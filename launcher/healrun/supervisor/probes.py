@@ -32,6 +32,7 @@ class Peer:
     parent: int = 0
     rank: int | None = None  # None until it joins a process group or trains
     world_size: int | None = None
+    steps_before: int = 0  # made by processes that trained and ended before it, as in a script with stages
     code: int | None = None  # as its parent reported it
     gone_at: float | None = None
     error: Error | None = None
@@ -49,6 +50,14 @@ class Peer:
     def count(self, name: str) -> int:
         raw = b"" if self.board_file is None else os.pread(self.board_file, 8, 8 * board.FIELDS.index(name))
         return int(struct.unpack("q", raw)[0]) if len(raw) == 8 else 0
+
+    @property
+    def best_rank(self) -> int:
+        return self.slot if self.rank is None else self.rank
+
+    @property
+    def steps(self) -> int:
+        return self.steps_before + (self.count("steps") or self.count("backwards"))
 
     def set(self, name: str, value: int) -> None:
         if self.board_file is not None:
@@ -104,7 +113,7 @@ class Probes:
 
     @property
     def steps(self) -> int:
-        return max((peer.count("steps") or peer.count("backwards") for peer in self.ranks), default=0)
+        return max((peer.steps for peer in self.ranks), default=0)
 
     def script(self) -> Script:
         """Options count only from ranks and their parents, not from tools that the script runs."""
@@ -163,6 +172,8 @@ class Probes:
             case "hello":
                 peer.slot, peer.parent = int(message["slot"]), int(message["parent"])
             case "rank":
+                if peer.rank is None:
+                    peer.steps_before = max((other.steps for other in self.ranks if other.gone_at), default=0)
                 peer.rank, peer.world_size = int(message["rank"]), message["world_size"] or peer.world_size
             case "board" if files and peer.board_file is None:
                 peer.board_file = files.pop()

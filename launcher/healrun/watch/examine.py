@@ -69,14 +69,16 @@ def examine(loop: Loop, probes: Probes, before: Usage, certain_hang: bool = Fals
     threads = {rank: rank.heart for rank in ranks if not rank.description and rank not in stopped}
     threads.update({rank: rank.pid for rank in stopped if certain_hang})
     fetchers = {rank: _fetcher(rank, probes) for rank in ranks}
-    threads.update({worker: worker.pid for rank, worker in fetchers.items() if worker and worker is not rank})
+    for worker in (peer for peer in fetchers.values() if peer and peer.is_worker):
+        # A running thread has to dump itself, since its frames change under any other reader.
+        threads[worker] = worker.pid if _status(worker.pid) == psutil.STATUS_RUNNING else worker.heart
     dumps = _dump(loop, threads, wake=stopped if certain_hang else set())
 
     views = []
     for rank in ranks:
         described = rank.description or {}
         stacks = [tuple(Frame(*frame) for frame in stack) for stack in described.get("stacks", ())]
-        stacks = stacks or dumps.get(rank) or [()]
+        stacks = dumps.get(rank) or stacks or [()]
         fetcher = fetchers[rank]
         fetch = _fetch(fetcher, () if fetcher is rank else (dumps.get(fetcher) or [()])[0]) if fetcher else None
         reader, stack = (fetcher, fetch.stack) if fetcher and fetch and fetch.stack else (rank, stacks[0])

@@ -16,7 +16,7 @@ class NonFinite(Watcher):
         self._behind_error: dict[int, str] = {}
 
     def hear(self, peer: Peer, message: Message) -> None:
-        rank = peer.slot if peer.rank is None else peer.rank
+        rank = peer.best_rank
         match message["kind"]:
             case "bad_loss":
                 self._bad.setdefault(rank, (message["step"], message.get("where", "")))

@@ -57,7 +57,8 @@ class Progress(Watcher):
     def _tick(self, now: float) -> None:
         ranks = self.probes.ranks
         activity = [rank.activity for rank in ranks], self.node.checkpoints.bytes_written()
-        self._quiet.tick(now, activity, self.probes.steps, fetching=any(rank.count("fetching") for rank in ranks))
+        fetching, fed = (any(rank.count(name) for rank in ranks) for name in ("fetching", "batches"))
+        self._quiet.tick(now, activity, self.probes.steps, fetching, fed)
 
     def _examine(self) -> Diagnosis | None:
         assert self._usage
