@@ -1,8 +1,15 @@
+import os
 import shlex
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from harness import TORCHRUN, TRAIN, Job, write
+
+# Each job starts several interpreters, which would otherwise each compile healrun again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture
@@ -46,3 +53,26 @@ def clean(tmp_path_factory):
     """The final weights of an undisturbed run under torchrun. The number of ranks only changes the rounding."""
     job = Job(tmp_path_factory.mktemp("clean"), [TRAIN], launcher=TORCHRUN).succeeds()
     return pytest.approx(job.result["weights"], rel=1e-6)
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("no C compiler to build the stand-in for NVML")
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).with_name("fake_nvml.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+@pytest.fixture
+def gpus(fake_driver, tmp_path):
+    """The environment of a host with so many GPUs, as NVML sees it. fake_nvml.c lists the lines of state."""
+
+    def gpus(count, *state, visible=True):
+        write(tmp_path / "nvml", f"count {count}", *state, "")
+        env = {"LD_LIBRARY_PATH": str(fake_driver), "FAKE_NVML_STATE": str(tmp_path / "nvml")}
+        env["XDG_STATE_HOME"] = str(tmp_path / "state")
+        return {**env, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))} if visible else env
+
+    return gpus

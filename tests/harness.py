@@ -24,6 +24,32 @@ def after_step():
     if step == 10 and last_rank() and once():
         die()
 """
+SPAWNER = f"""
+    import os, sys, torch.multiprocessing as mp
+    sys.path.insert(0, {str(TRAIN.parent)!r})
+    import train
+    def worker(rank):
+        train.join = lambda: train.dist.init_process_group("gloo", rank=rank, world_size=2)
+        train.main()
+    if __name__ == "__main__":
+        mp.spawn(worker, nprocs=2)
+"""
+ACCUMULATES = """
+    def add_options(parser):
+        parser.add_argument("--resume")
+        parser.add_argument("--accum-steps", type=int, default=1)
+    batches = 0
+    def train_on(x, y):
+        global batches
+        batches += 1
+        (nn.functional.mse_loss(model(x.to(net.body[0].bias)), y.to(net.body[0].bias)) / args.accum_steps).backward()
+        if batches % args.accum_steps:
+            return False
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        return True
+"""
 
 
 def wait_for(condition, what):

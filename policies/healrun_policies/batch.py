@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from . import units
@@ -19,7 +19,6 @@ _ACCUMULATION = re.compile(
     r"|update_freq"
 )
 DISTRUST = "undo_rebatch"
-_REBATCHING = ("split_batch", "keep_global_batch", "nearest_global_batch")
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,11 @@ class Batching:
     @property
     def global_batch(self) -> int:
         return (self.batch or 1) * self.accumulation * self.world_size
+
+    def on(self, world_size: int) -> "Batching":
+        """What the same command would give on another number of ranks."""
+        batch = self.batch and (self.batch * self.world_size // world_size if self.batch_is_global else self.batch)
+        return replace(self, world_size=world_size, batch=batch)
 
     def overrides(self, world_size: int, batch: int, accumulation: int) -> dict[str, Any]:
         """What to set for these sizes, and what the probe should then see."""
@@ -75,10 +79,17 @@ def batching(script: Script, plan: Plan, history: History) -> Batching:
     )
 
 
-def undo_rebatch(plan: Plan) -> list[Remedy]:
-    """For when the script did not take its options as expected. They are not used again."""
-    marker = Remedy(DISTRUST, Grade.EXACT, "the script's batch options do not act as their names say", lasting=False)
-    return [*(undo(name) for name in _REBATCHING if plan.has(name)), marker]
+def undo_rebatch(plan: Plan, history: History) -> list[Remedy]:
+    """For when the script did not take a batch remedy as expected. Its options are not used again."""
+    applied = [remedy.name for remedy in history.recent[-1].remedies if "expect" in remedy.overrides]
+    remedies = [undo(name) for name in applied]
+    if applied == ["lower_batch"]:
+        return remedies
+    remedies.append(Remedy(DISTRUST, Grade.EXACT, "the script's batch options do not act as named", lasting=False))
+    for fewer in (remedy for remedy in plan.remedies if remedy.name == "fewer_ranks"):
+        reason = f"{plan.world_size} of {plan.ranks_asked_for} ranks run, with no way to keep the global batch"
+        remedies.append(replace(fewer, grade=Grade.ALTERING, reason=reason))
+    return remedies
 
 
 def unmet_expectation(plan: Plan, facts: Mapping[str, Any]) -> str | None:

@@ -66,6 +66,8 @@ class Evidence:
     trained: bool = False  # whether this attempt made a step
     script: Script = Script()
     checkpoints: tuple[Checkpoint, ...] = ()  # the good ones, best first
+    gpus: tuple[str, ...] = ()  # the UUIDs of those that the ranks were on, in the ranks' order
+    spare_gpus: tuple[str, ...] = ()
     spare_bytes: int = 0  # disk space that healrun holds for checkpoints other than the best
     finding: "Diagnosis | None" = None  # a watcher's reason for ending the attempt
 

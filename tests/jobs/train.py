@@ -7,8 +7,10 @@ import argparse
 import json
 import os
 import signal
+import sys
 import time  # noqa: F401 - for changes.py
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -179,8 +181,15 @@ def main():
     dist.destroy_process_group()
 
 
-if Path("changes.py").exists():
-    exec(compile(Path("changes.py").read_text(), os.path.abspath("changes.py"), "exec"))
+CHANGES = Path("changes.py").read_text() if Path("changes.py").exists() else ""
+if "torch.compile" not in CHANGES and hasattr(torch, "compile"):
+    # Optimizers and DDP import torch's compiler, which is half of a short job's time and does nothing in it.
+    torch._dynamo = sys.modules["torch._dynamo"] = SimpleNamespace(
+        disable=lambda function, *_, **__: function,
+        graph_break=lambda: None,
+        utils=SimpleNamespace(get_optimize_ddp_mode=str),
+    )
+exec(compile(CHANGES, os.path.abspath("changes.py"), "exec"))
 
 if __name__ == "__main__":
     main()

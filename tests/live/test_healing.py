@@ -6,23 +6,13 @@ import sys
 
 import pytest
 
-from harness import HEALRUN, KILL_AT_10, ROOT, TRAIN, free_port, write
+from harness import HEALRUN, KILL_AT_10, ROOT, SPAWNER, TRAIN, free_port, write
 
 SPARE_HEAD = """
     class Net(Net):
         def __init__(self):
             super().__init__()
             self.spare_head = nn.Linear(2, 2)
-"""
-SPAWNER = f"""
-    import os, sys, torch.multiprocessing as mp
-    sys.path.insert(0, {str(TRAIN.parent)!r})
-    import train
-    def worker(rank):
-        train.join = lambda: train.dist.init_process_group("gloo", rank=rank, world_size=2)
-        train.main()
-    if __name__ == "__main__":
-        mp.spawn(worker, nprocs=2)
 """
 
 

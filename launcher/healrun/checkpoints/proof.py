@@ -34,7 +34,7 @@ class ResumeProof(Watcher):
         elif message["kind"] == "step":
             if message["number"] == 1 and not peer.steps_before:
                 self._first_steps[peer] = message
-            if message["awaited"]:
+            if message["awaited"] and self._resume.expected:
                 self._waiting.append(peer)
             if not peer.steps_before:
                 self._compare_with_the_past(peer, message)

@@ -5,7 +5,7 @@ import sys
 from ..settings import UsageError
 
 # The commands that are not launches. They are named here so that a launch need not import typer.
-_OTHER_COMMANDS = ("report", "--help", "-h", "--version")
+_OTHER_COMMANDS = ("report", "gpus", "--help", "-h", "--version")
 
 
 def main() -> None:

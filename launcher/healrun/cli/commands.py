@@ -10,6 +10,7 @@ import typer
 
 from ..record import journal, text
 from ..record.report import build_report
+from . import gpus as gpu_health
 from . import run as launching
 
 app = typer.Typer(
@@ -60,3 +61,15 @@ def report(
     built = build_report(journal.read(journal.find(Path.cwd(), job)))
     output = json.dumps(built, indent=2) if as_json else text.printable("\n".join(text.report(built)))
     sys.stdout.buffer.write(f"{output}\n".encode(sys.stdout.encoding, "backslashreplace"))
+
+
+@app.command()
+def gpus(
+    test: Annotated[bool, typer.Option("--test", help="Run the self-test. A GPU that fails is quarantined.")] = False,
+    release: Annotated[
+        list[str] | None, typer.Option(help="End the quarantine of this GPU: an index or a UUID.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the health and quarantine of this host's GPUs."""
+    sys.exit(gpu_health.gpus(test, release or [], as_json))

@@ -10,6 +10,7 @@ from typing import Any
 
 from healrun_policies.decide import Limits
 
+from ..gpus.gpus import count_fit
 from ..settings import STDERR, STDOUT, LogSettings, Settings, UsageError
 from ..supervisor import interpreter
 from ..supervisor.job import Job
@@ -117,7 +118,10 @@ def _count_ranks(wanted: str, python: str) -> int:
     if re.fullmatch(r"\s*[-+]?[0-9]+\s*", wanted):
         count = int(wanted)
     else:
-        count = 0 if wanted == "cpu" else interpreter.count_devices(python, wanted)
+        fit = count_fit(python) if wanted in ("gpu", "auto") else None
+        if fit == 0:
+            raise UsageError("none of the job's GPUs is fit for use; see `healrun gpus`")
+        count = fit or (0 if wanted == "cpu" else interpreter.count_devices(python, wanted))
         if not count and wanted in ("cpu", "auto"):
             count = len(os.sched_getaffinity(0))
     if count < 1:

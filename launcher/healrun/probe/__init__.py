@@ -11,6 +11,7 @@ HOOKS = (
     *("saves", "loads", "spares", "companions", "hiding"),
     *("stacks", "heartbeat", "collectives", "loaders"),
     *("ddp", "replicas", "nan", "nan_trace"),
+    *("devices", "cudnn", "recompute"),
 )
 
 

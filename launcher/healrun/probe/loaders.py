@@ -36,6 +36,10 @@ def _init(real: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
 @guarded
 def _cap(loader: Any) -> None:
     """Caps, not cuts: frameworks build a loader again from the first one's values."""
+    cap, sampler = OVERRIDES.get("batch_cap"), loader.batch_sampler
+    if cap and isinstance(getattr(sampler, "batch_size", None), int) and sampler.batch_size > cap:
+        sampler.batch_size = cap
+        vars(loader).update(batch_size=loader.batch_size and cap)  # the loader refuses to have it set
     if not loader.num_workers:
         return
     iterable = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)

@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from . import board, channel, ranks, weights
 from .hooks import guarded, on_import, patch
-from .plan import PLAN
+from .plan import OVERRIDES, PLAN
 
 # The first update after a resume has the checkpoint's learning rate; a scheduler that was reset shows in the second.
 _STEPS_DESCRIBED = 2
@@ -175,9 +175,9 @@ def _count_step(optimizer: Any, closure: Any) -> None:
         for hook in at_first_step:
             hook()
     if number <= _describe_until:
-        awaited = number == 1 and bool(PLAN.get("resuming"))
+        awaited = number == 1 and bool(PLAN.get("resuming") or "scout" in OVERRIDES)
         channel.send("step", number=number, awaited=awaited, **(optimizer_state() or {}))
-        if awaited:  # an attempt that did not load its checkpoint ends here, before it can overwrite anything
+        if awaited:  # an attempt that is not to train ends here, before it can overwrite anything
             channel.await_reply(_SECONDS_TO_AWAIT_VERDICT)
     for watch in before_step:
         watch(number)

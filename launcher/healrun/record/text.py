@@ -31,7 +31,8 @@ def short(path: str) -> str:
 def failure(attempt: dict[str, Any]) -> str:
     when = f"at step {attempt['step']:,}" if attempt["step"] else "before any step"
     place = f" ({attempt['place']})" if attempt["place"] else ""
-    return f"attempt {attempt['number']} failed {when}: {attempt['summary']}{place} [{attempt['cause']}]"
+    verb = "was ended" if attempt["facts"].get("planned") else "failed"
+    return f"attempt {attempt['number']} {verb} {when}: {attempt['summary']}{place} [{attempt['cause']}]"
 
 
 def remedy(details: dict[str, Any]) -> str:

@@ -12,7 +12,9 @@ from healrun_policies.diagnose import diagnose
 from ..checkpoints.proof import ResumeProof
 from ..checkpoints.resume import Resume
 from ..settings import UsageError
+from ..watch.diagnostics import Diagnostics
 from ..watch.effects import Effects
+from ..watch.gpus import GpuHealth
 from ..watch.memory import Memory
 from ..watch.non_finite import NonFinite
 from ..watch.progress import Progress
@@ -29,7 +31,7 @@ from .probes import Message, Peer, Probes
 from .request import Request, batch_request
 from .shutdown import GRACE, Shutdown
 
-WATCHERS = (NonFinite, Memory, Progress, Effects, Stragglers, Replicas)
+WATCHERS = (GpuHealth, NonFinite, Memory, Progress, Effects, Diagnostics, Stragglers, Replicas)
 
 
 class Attempt:
@@ -75,7 +77,12 @@ class Attempt:
         node, plan, settings = self._node, self._plan, self._node.settings
         if settings.master_port and self._port.number != settings.master_port and not self._restarts:
             node.warn(f"port {settings.master_port} is taken, so the ranks meet on a free one")
+        node.gpus.before_attempt(
+            lambda done, seconds: node.loop.run_until(lambda: node.signals.stopped_by or done(), seconds)
+        )
         inherited = {**os.environ, **plan.env}
+        if gpus := node.gpus.for_probe(plan):
+            inherited["CUDA_VISIBLE_DEVICES"] = ",".join(gpus["names"].values())
         envs = [
             rank_environment(settings, inherited, slot, plan.world_size, self._restarts, self._port.number)
             for slot in range(plan.world_size)
@@ -107,6 +114,8 @@ class Attempt:
             "port": self._port.number,
             "overrides": plan.overrides,
             "options": given.options_by_program(self._script),
+            "gpus": node.gpus.for_probe(plan),
+            "visible": env.get("CUDA_VISIBLE_DEVICES"),
             "base_step": plan.checkpoint.step if plan.checkpoint else 0,
             "resuming": self._resume.expected,
             **node.checkpoints.for_probe(),

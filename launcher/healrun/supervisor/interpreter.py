@@ -1,18 +1,21 @@
 """Questions for the ranks' Python, which may not be ours. It answers in a child, so torch stays out of here."""
 
 import json
+import os
 import subprocess
+from collections.abc import Mapping
 from typing import Any
 
 _SECONDS_TO_ANSWER = 180  # importing torch from a cold network disk is slow
 
 
-def _ask(python: str, program: str, *args: str) -> Any:
+def ask(python: str, program: str, *args: str, env: Mapping[str, str | None] | None = None) -> Any:
     """The value that `program` leaves in `answer`, or None if it fails."""
     source = f"import json, sys\n{program}\nprint('\\n' + json.dumps(answer))"
     try:
         done = subprocess.run(
             [python, "-c", source, *args],
+            env={name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None},
             capture_output=True,
             stdin=subprocess.DEVNULL,
             timeout=_SECONDS_TO_ANSWER,
@@ -26,7 +29,7 @@ def _ask(python: str, program: str, *args: str) -> Any:
 def has_module(python: str, name: str) -> bool:
     # Only the top level is looked for: finding a submodule would run its package's code.
     program = "import importlib.util\nanswer = importlib.util.find_spec(sys.argv[1]) is not None"
-    return _ask(python, program, name.partition(".")[0]) is not False
+    return ask(python, program, name.partition(".")[0]) is not False
 
 
 def local_rank_flag(python: str) -> str:
@@ -38,7 +41,7 @@ version = {}
 exec(open(os.path.join(folder, "version.py")).read(), version)
 answer = int(version["__version__"].split(".")[0])
 """
-    return "--local_rank" if (_ask(python, program) or 2) < 2 else "--local-rank"
+    return "--local_rank" if (ask(python, program) or 2) < 2 else "--local-rank"
 
 
 def count_devices(python: str, kind: str) -> int:
@@ -48,7 +51,18 @@ name = {"gpu": "cuda", "auto": "accelerator" if hasattr(torch, "accelerator") el
 devices = getattr(torch, name or sys.argv[1])
 answer = devices.device_count() if devices.is_available() else 0
 """
-    return int(_ask(python, program, kind) or 0)
+    return int(ask(python, program, kind) or 0)
+
+
+def cuda_uuids(python: str) -> list[str]:
+    """The host's GPUs, in the order in which CUDA numbers them."""
+    program = """
+import ctypes, uuid
+cuda, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+assert not cuda.cuInit(0) and not cuda.cuDeviceGetCount(ctypes.byref(count))
+answer = [cuda.cuDeviceGetUuid(raw, n) or f"GPU-{uuid.UUID(bytes=raw.raw)}" for n in range(count.value)]
+"""
+    return list(ask(python, program, env={"CUDA_VISIBLE_DEVICES": None}) or [])
 
 
 def cpus_near_gpus(python: str, mode: str, count: int) -> list[list[int]] | None:
@@ -58,5 +72,5 @@ options = binding.NumaOptions(affinity_mode=binding.AffinityMode(sys.argv[1]))
 find = binding._get_validated_logical_cpus_to_bind_to
 answer = [sorted(find(gpu_index=index, numa_options=options)) for index in range(int(sys.argv[2]))]
 """
-    cpus: list[list[int]] | None = _ask(python, program, mode, str(count))
+    cpus: list[list[int]] | None = ask(python, program, mode, str(count))
     return cpus

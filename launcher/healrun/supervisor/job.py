@@ -36,7 +36,10 @@ class Job:
 
     def _heal(self) -> int:
         node, story = self._node, self._story
-        plan, history = Plan(node.settings.ranks), History()
+        plan, history = (
+            node.gpus.first_plan(Plan(node.settings.ranks), node.settings.limits.max_restarts != 0),
+            History(),
+        )
         while not node.signals.stopped_by:
             story.attempt_begins(history.restarts + 1, plan)
             attempt = Attempt(node, plan, history, self._script)
@@ -47,10 +50,10 @@ class Job:
             if not evidence.finding and not any(exit.code for exit in evidence.exits):
                 return self._succeed()
 
-            diagnosis = diagnose(evidence)
-            story.failure(diagnosis)
             if node.checkpoints.progressed():
                 history = history.after_progress()
+            diagnosis = node.gpus.reconsider(diagnose(evidence), plan, history)
+            story.failure(diagnosis)
             decision = decide(diagnosis, plan, history, self._policies, node.settings.limits)
             for warning in decision.warnings:
                 node.warn(warning)

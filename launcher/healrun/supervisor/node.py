@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from ..checkpoints.checkpoints import Checkpoints
+from ..gpus.gpus import Gpus
 from ..record.journal import Journal
 from ..settings import Settings
 from ..watch.limits import KernelLimits
@@ -29,6 +30,7 @@ class Node:
         self.journal = Journal(Path.cwd(), self.job, self.console.say, echo=settings.print_events)
         self.cpus = self._bind_to_numa_nodes()
         self.kernel_limits = KernelLimits()
+        self.gpus = Gpus(settings.python, self.job, self.warn)
         self.loop = Loop()
         self.signals = Signals(self.loop, settings.stop_signals)
         self.processes = Processes(self.loop, self.token)
@@ -43,6 +45,7 @@ class Node:
 
     def close(self) -> None:
         self.processes.close()
+        self.gpus.host.monitor.close()
         self.logs.close()
         self.journal.close()
         self.loop.run_until(lambda: self.console.flush(1) or self.signals.stopped_by, tick=0)

@@ -42,7 +42,7 @@ class Processes:
     def __init__(self, loop: Loop, word: str) -> None:
         """`word` is in the environment of each of the job's processes, and of no other."""
         self.leaders: list[Leader] = []
-        # A shell that execs us may leave us children of its own, such as the tee in `> >(tee log)`.
+        # Our own helpers, and children left to us by a shell that execs us, such as the tee in `> >(tee log)`.
         self._strangers = {child.pid for child in psutil.Process().children(recursive=True)}
         # We hold three descriptors for each loader worker. Ranks get the limit that we were given.
         self.file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -50,15 +50,15 @@ class Processes:
             resource.setrlimit(resource.RLIMIT_NOFILE, (self.file_limit[1], self.file_limit[1]))
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans come to us, where we can find them
         loop.on_signal(signal.SIGCHLD, self.reap)
-        self._janitor = self.start_helper([sys.executable, "-I", "-S", janitor.__file__, word])
-
-    def start_helper(self, command: Sequence[str], stdout: int = subprocess.DEVNULL) -> "subprocess.Popen[bytes]":
-        """A process of healrun's own. It should end when its standard input does."""
-        helper = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=stdout, stderr=subprocess.DEVNULL, bufsize=0, start_new_session=True
+        self._janitor = subprocess.Popen(
+            [sys.executable, "-I", "-S", janitor.__file__, word],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
         )
-        self._strangers.add(helper.pid)
-        return helper
+        self._strangers.add(self._janitor.pid)
 
     def start(
         self, command: Sequence[str], env: Mapping[str, str], stdout: int, stderr: int, cpus: Collection[int] = ()

@@ -13,7 +13,8 @@ _STEPS_TO_BE_SURE = 4  # a GradScaler skips some of the first steps, which looks
 class Effects(Watcher):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._done = "expect" not in scene.plan.overrides or not scene.history.recent
+        applied = scene.history.recent[-1].remedies if scene.history.recent else ()
+        self._done = not any("expect" in remedy.overrides for remedy in applied)
 
     def look(self, now: float) -> Diagnosis | None:
         if self._done or self.probes.steps < _STEPS_TO_BE_SURE:
@@ -26,5 +27,6 @@ class Effects(Watcher):
         # The failure that called for the remedy still stands, so its ladder is asked again.
         cured = self.scene.history.recent[-1].diagnosis
         summary = f"the last remedy did not take effect as graded: {unmet}"
-        facts = {**cured.facts, "misgraded": unmet}
+        facts = {**cured.facts, "misgraded": unmet, "planned": True}
+        facts.pop("proof", None)
         return self.scene.unless_last_attempt(replace(cured, summary=summary, shown_by="", place="", facts=facts))

@@ -22,7 +22,7 @@ TRUST_OWN_CHECKPOINTS = Remedy(
 )
 
 
-@cures(Cause.USER_ERROR, Cause.BAD_CONFIG, Cause.DEVICE_ASSERT)
+@cures(Cause.USER_ERROR, Cause.BAD_CONFIG)
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     error = diagnosis.facts.get("error", "")
     fix = f"fix the error at {diagnosis.place}" if diagnosis.place else "fix the error shown above"

@@ -2,6 +2,7 @@
 
 from ..causes import Cause
 from ..evidence import Diagnosis
+from ..gpus import swap
 from ..history import History
 from ..plan import Grade, Plan, Remedy
 from ..policy import Ladder, Stop, cures
@@ -12,6 +13,8 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     step = diagnosis.facts.get("began_at", diagnosis.evidence.step)
     reason = f"the steps around {step + 1:,} are run again, with each module's output checked"
     trace = Remedy("trace_nan", Grade.EXACT, reason, overrides={"trace_nan_at": step}, lasting=False)
+    for swapped in swap(diagnosis, history):
+        yield [swapped, trace]
     if not history.repeats(Cause.NON_FINITE):
         yield trace
     if len(diagnosis.evidence.checkpoints) > 1 and not history.recently("roll_back_further"):

@@ -12,9 +12,6 @@ _FIXES = {
     Cause.NETWORK: "check the network between the ranks; NCCL_DEBUG=INFO shows the interfaces in use",
     Cause.UNKNOWN: "read the rank's last output above",
     Cause.RENDEZVOUS: "check that every rank reaches init_process_group",
-    Cause.DEVICE_OOM: "lower the batch size",
-    Cause.GPU_FAULT: "leave that GPU out of CUDA_VISIBLE_DEVICES",
-    Cause.CUDA_ERROR: "run with CUDA_LAUNCH_BLOCKING=1 to see the call that fails",
 }
 
 

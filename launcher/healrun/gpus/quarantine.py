@@ -1,0 +1,71 @@
+"""This host's list of GPUs that were found bad, so that the next job avoids them.
+
+One file for each GPU, replaced whole. So concurrent jobs need no lock, and cannot lose each other's entries.
+"""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+FORMAT = 1
+DURATION = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Entry:
+    uuid: str
+    reason: str
+    job: str
+    since: float
+    until: float
+
+
+class Quarantine:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        self._folder = Path(state, "healrun", "quarantine", _file_name(socket.gethostname()))
+        self._warn = warn
+
+    def entries(self, now: float) -> dict[str, Entry]:
+        found = {}
+        paths = []
+        with contextlib.suppress(OSError):
+            paths = sorted(self._folder.glob("*.json"))
+        for path in paths:
+            try:
+                fields = json.loads(path.read_bytes())  # which also takes a BOM, and UTF-16
+                texts = (str(fields[name]) for name in ("uuid", "reason", "job"))
+                entry = Entry(*texts, float(fields["since"]), float(fields["until"]))  # type: ignore[call-arg,arg-type]
+            except FileNotFoundError:
+                continue  # released this very moment
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                self._warn(f"the quarantine file {path} cannot be read, and is ignored: {error!r}")
+                continue
+            if entry.until > now:
+                found[entry.uuid] = entry
+        return found
+
+    def add(self, uuid: str, reason: str, job: str, now: float) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=self._folder, suffix=".tmp", delete=False) as file:
+                json.dump({"format": FORMAT, **asdict(Entry(uuid, reason, job, now, now + DURATION))}, file)
+            os.replace(file.name, self._path(uuid))
+        except OSError as error:
+            self._warn(f"the next job will not know to avoid {uuid}: cannot write to {self._folder}: {error.strerror}")
+
+    def release(self, uuid: str) -> None:
+        self._path(uuid).unlink(missing_ok=True)
+
+    def _path(self, uuid: str) -> Path:
+        return self._folder / f"{_file_name(uuid)}.json"
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text)

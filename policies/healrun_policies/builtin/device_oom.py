@@ -1,0 +1,104 @@
+"""A GPU ran out of memory."""
+
+from ..batch import Batching, batching, undo_rebatch
+from ..causes import Cause
+from ..device_memory import Figures, read_figures
+from ..evidence import Diagnosis
+from ..gpus import arrange
+from ..history import History
+from ..plan import Grade, Plan, Remedy
+from ..policy import Ladder, Stop, cures, resume, undo
+from ..units import size
+
+_SECONDS_FOR_OTHERS_TO_LEAVE = 10.0
+_MAY_BREAK_A_SCRIPT = ("split_batch", "recompute_blocks", "lower_batch", "expandable_segments")
+_TOO_BIG = "shard the model (FSDP, ZeRO), use lower precision, or use a larger GPU"
+
+
+@cures(Cause.DEVICE_OOM, Cause.USER_ERROR)
+def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    if diagnosis.cause != Cause.DEVICE_OOM:
+        # A new error straight after one of these is its doing. Once the memory is short again, the ladder goes on.
+        last = history.recent[-1] if history.recent else None
+        ours = [r.name for r in last.remedies if r.name in _MAY_BREAK_A_SCRIPT] if last else []
+        if ours:
+            yield undo(ours[0])
+        return
+    if "misgraded" in diagnosis.facts:
+        yield undo_rebatch(plan, history)
+
+    figures = read_figures(diagnosis.facts.get("error") or diagnosis.shown_by)
+    yield from _hopeless(diagnosis, figures)
+    if figures and figures.held_by_others:
+        yield from _crowded_out(diagnosis, figures, history)
+    if figures and figures.fragmented and "expandable_segments" not in history.tried:
+        yield Remedy(
+            "expandable_segments",
+            Grade.EXACT,
+            f"{size(figures.unallocated)} were reserved, in pieces too small to use",
+            fix="set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+            overrides={"expandable_segments": True},
+        )
+    if diagnosis.facts.get("moving_model"):
+        yield Stop("the GPU was full before the model had been moved onto it", _TOO_BIG)
+    yield from _smaller_steps(diagnosis, batching(diagnosis.evidence.script, plan, history), history)
+    if not history.repeats(Cause.DEVICE_OOM):
+        yield resume()
+    fix = f"name the script's options with --batch-arg and --accum-arg; or {_TOO_BIG}"
+    yield Stop("the GPU's memory is too small, and nothing is left to lower", fix)
+
+
+def _hopeless(diagnosis: Diagnosis, figures: Figures | None) -> Ladder:
+    fixed = diagnosis.facts.get("fixed_bytes", 0)
+    if figures and fixed > figures.total and not diagnosis.evidence.script.facts.get("sharded"):
+        reason = (
+            f"weights, gradients and optimizer state alone need {size(fixed)}, and the GPU has {size(figures.total)}"
+        )
+        yield Stop(reason, _TOO_BIG)
+
+
+def _crowded_out(diagnosis: Diagnosis, figures: Figures, history: History) -> Ladder:
+    """Our own leftovers are gone by the next attempt. Someone else's process may not be."""
+    who = diagnosis.facts.get("held_by", "another process")
+    why = f"{size(figures.held_by_others)} of the GPU is held by {who}"
+    crowded, used, spares = diagnosis.facts.get("gpu"), diagnosis.evidence.gpus, diagnosis.evidence.spare_gpus
+    if crowded and spares:
+        devices = [*(spares[0] if uuid == crowded else uuid for uuid in used), *spares[1:]]
+        yield arrange("move_to_spare_gpu", why, devices, fix="give the job GPUs of its own")
+    if not history.recently("wait_for_memory"):
+        yield Remedy("wait_for_memory", Grade.EXACT, why, wait=_SECONDS_FOR_OTHERS_TO_LEAVE, lasting=False)
+
+
+def _smaller_steps(diagnosis: Diagnosis, now: Batching, history: History) -> Ladder:
+    def open_to_us(name: str) -> bool:
+        return f"undo_{name}" not in history.tried
+
+    batch = now.batch or 1
+    if batch > 1 and now.can_set_batch and now.can_set_accumulation and open_to_us("split_batch"):
+        parts = next(n for n in range(2, batch + 1) if batch % n == 0)
+        smaller, times = batch // parts, now.accumulation * parts
+        yield Remedy(
+            "split_batch",
+            Grade.EQUIVALENT,
+            f"batch {smaller} with accumulation {times} keeps the global batch of {now.global_batch}",
+            fix=f"run with batch {smaller} and accumulation {times}",
+            cost="small batches use the GPU less well",
+            overrides=now.overrides(now.world_size, smaller, times),
+        )
+    if diagnosis.facts.get("blocks") and "recompute_blocks" not in history.tried:
+        yield Remedy(
+            "recompute_blocks",
+            Grade.EXACT,
+            f"the model's {diagnosis.facts['blocks']} blocks are run again in the backward pass instead of kept",
+            fix="use torch.utils.checkpoint on the blocks",
+            cost="one more forward pass through the blocks in each step",
+            overrides={"recompute_blocks": True},
+        )
+    if batch > 1 and "batch_size" in diagnosis.evidence.script.facts and open_to_us("lower_batch"):
+        yield Remedy(
+            "lower_batch",
+            Grade.ALTERING,
+            f"each DataLoader's batch is now at most {batch // 2}, so there are more and smaller steps",
+            fix="give the script gradient accumulation, and name it with --accum-arg",
+            overrides={"batch_cap": batch // 2, "expect": {"batch_size": batch // 2}},
+        )

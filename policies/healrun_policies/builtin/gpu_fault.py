@@ -1,0 +1,59 @@
+"""A GPU that has been proved bad: take a spare, or else shrink."""
+
+from dataclasses import replace
+
+from ..batch import Batching, batching, can_shrink, shrink, undo_rebatch
+from ..causes import Cause
+from ..evidence import Diagnosis
+from ..gpus import arrange
+from ..history import History
+from ..plan import Grade, Plan, Remedy
+from ..policy import Ladder, Stop, cures, resume
+
+_FIX = "have the GPU checked; `healrun gpus` shows its quarantine"
+
+
+@cures(Cause.GPU_FAULT)
+def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    facts = diagnosis.facts
+    if "misgraded" in facts:
+        yield undo_rebatch(plan, history)
+    elif "scouted" in facts:
+        yield from _after_scouting(diagnosis, plan, history)
+    elif "proof" in facts:
+        yield from _exclude(diagnosis, plan, history)
+    else:
+        return  # only an error's text accuses the GPU, and the ladder for CUDA errors will test it
+    yield Stop("the job cannot go on without that GPU", "give the job a spare GPU, or run it on another host")
+
+
+def _exclude(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    bad, evidence = diagnosis.facts["gpu"], diagnosis.evidence
+    used, spares = evidence.gpus, evidence.spare_gpus
+    if spares:
+        devices = [spares[0] if uuid == bad else uuid for uuid in used]
+        yield arrange("exclude_gpu", f"a spare takes the place of {bad}", [*devices, *spares[1:]], fix=_FIX)
+    rest = [uuid for uuid in used if uuid != bad]
+    if not rest or not can_shrink(evidence.script):
+        return
+    exclude = arrange("exclude_gpu", f"{bad} is left out", rest, fix=_FIX)
+    if plan.world_size == len(used):
+        yield from _shrink(batching(evidence.script, plan, history), len(rest), [exclude])
+    elif plan.world_size < len(used):
+        reason = f"{bad} is left out, so the script, which starts its own ranks, finds one GPU less"
+        yield replace(exclude, grade=Grade.ALTERING, reason=reason)
+    else:
+        yield exclude  # ranks share the GPUs
+
+
+def _after_scouting(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    if not diagnosis.evidence.gpus:
+        yield resume()  # it is a job for the CPU, and keeps all its ranks
+    if can_shrink(diagnosis.evidence.script):
+        now = batching(diagnosis.evidence.script, plan, history).on(plan.ranks_asked_for)
+        yield from _shrink(now, plan.world_size, [])
+
+
+def _shrink(now: Batching, most: int, first: list[Remedy]) -> Ladder:
+    for remedies in shrink(now, most, "there is no spare GPU", "give the job a spare GPU"):
+        yield [*first, *remedies]

@@ -1,0 +1,47 @@
+"""Reads the figures in CUDA's out-of-memory message."""
+
+import re
+from dataclasses import dataclass
+
+_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+_OVERHEAD = 3 << 30  # of the CUDA context and NCCL, which the allocator does not count
+
+
+@dataclass(frozen=True)
+class Figures:
+    requested: float
+    total: float
+    free: float
+    allocated: float
+    unallocated: float  # reserved by PyTorch, and in no tensor
+    process: float | None  # all that this process holds, where the message says
+
+    @property
+    def fragmented(self) -> bool:
+        return self.unallocated > self.requested and self.unallocated > 0.02 * self.total
+
+    @property
+    def held_by_others(self) -> float:
+        """What other processes hold, if without them the request would have fitted."""
+        ours = self.process + (1 << 30) if self.process else self.allocated + self.unallocated + _OVERHEAD
+        others = self.total - self.free - ours
+        return others if others > 0 and others + self.free > self.requested else 0
+
+
+def read_figures(message: str) -> Figures | None:
+    def figure(*patterns: str) -> float | None:
+        for pattern in patterns:
+            if found := re.search(pattern.replace("#", r"([\d.]+) (bytes|[KMGT]iB)"), message):
+                return float(found[1]) * _UNITS[found[2]]
+        return None
+
+    requested = figure("Tried to allocate #")
+    total = figure("total capaci?ty of #", "# total capacity")  # one release misspells it
+    free = figure("# is free", "# free")
+    allocated = figure("# is allocated by PyTorch", "# already allocated")
+    if requested is None or total is None or free is None or allocated is None:
+        return None
+    unallocated = figure("# is reserved by PyTorch but unallocated", "# cached")
+    if unallocated is None:
+        unallocated = (figure("# reserved in total") or allocated) - allocated
+    return Figures(requested, total, free, allocated, unallocated, figure("this process has #"))

@@ -1,0 +1,144 @@
+"""When a GPU is to blame, and how a job does without it. GPUs are known by UUID."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from .causes import Cause
+from .evidence import Diagnosis
+from .history import History
+from .plan import Grade, Remedy
+
+SUSPECT_CAUSES = (Cause.CUDA_ERROR, Cause.NON_FINITE, Cause.GPU_FAULT)
+
+_FATAL_XIDS = {
+    48: "a double-bit ECC error",
+    64: "a failed row remap",
+    79: "it fell off the bus",
+    95: "an uncontained memory error",
+    140: "an unrecovered ECC error",
+    **dict.fromkeys((46, 62, 110, 119, 120, 136, 143, 155, 156, 158), "it needs a reset"),
+}
+_HARMLESS_XIDS = {11, 13, 25, 31, 32, 43, 69, 45, 63, 92, 154}  # the application's doing, or no fault by themselves
+_THROTTLING = {0x8: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "its power brake"}
+_STREAK_WITH_PROGRESS = 5  # failures far apart coincide more easily, so more of them are asked for
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What NVML says of one GPU. None is unknown."""
+
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    lost: bool = False
+    total: int | None = None
+    used: int | None = None
+    holders: Sequence[Sequence[int]] = ()  # pid and bytes. The pid may be the host's, so it is never signalled
+    ecc_errors: int | None = None  # uncorrected
+    remap_failed: bool | None = None
+    recovery_action: int | None = None
+    throttle_reasons: int | None = None
+    temperature: int | None = None
+    mig: bool | None = None
+    xids: Sequence[int] = ()  # since the job began
+
+    @property
+    def id(self) -> str:
+        return self.uuid or f"unnamed-{self.index}"  # a GPU that was lost from the start tells no UUID
+
+
+def flaw_in(now: Reading, at_start: Reading) -> str | None:
+    """NVML's evidence that the GPU must not be used."""
+    for xid in now.xids:
+        if xid in _FATAL_XIDS:
+            return f"Xid {xid}, {_FATAL_XIDS[xid]}"
+    if now.lost:
+        return "the driver has lost it"
+    if now.ecc_errors is not None and at_start.ecc_errors is not None and now.ecc_errors > at_start.ecc_errors:
+        return "a new uncorrected ECC error"
+    if now.remap_failed:
+        return "it could not remap a bad row of memory"
+    return "the driver asks for a reset or a reboot" if now.recovery_action in (1, 2, 4) else None
+
+
+def ambiguous_xids(xids: Sequence[int]) -> list[int]:
+    return sorted(set(xids) - _HARMLESS_XIDS - set(_FATAL_XIDS))
+
+
+def throttling(reading: Reading) -> str | None:
+    return next((why for bit, why in _THROTTLING.items() if (reading.throttle_reasons or 0) & bit), None)
+
+
+def visible(listed: str | None, by_ordinal: Sequence[str]) -> list[str]:
+    """The GPUs that a value of CUDA_VISIBLE_DEVICES shows. As in CUDA, a bad entry ends the list."""
+    if listed is None:
+        return list(by_ordinal)
+    shown: list[str] = []
+    for entry in map(str.strip, listed.split(",")):
+        found = [
+            u for n, u in enumerate(by_ordinal) if entry == str(n) or (entry[:4] == "GPU-" and u.startswith(entry))
+        ]
+        if len(found) != 1:
+            break
+        if found[0] in shown:
+            return []
+        shown += found
+    return shown
+
+
+def streak_on(diagnosis: Diagnosis, history: History) -> list[Diagnosis]:
+    """This failure and those of the same cause before it, for as long as all were on its GPU."""
+    alike = [failure.diagnosis for failure in reversed(history.earlier) if failure.diagnosis.cause == diagnosis.cause]
+    gpu = diagnosis.facts.get("gpu")
+    # One whose origin could not be told neither adds to the streak nor breaks it.
+    known = (d for d in (diagnosis, *alike) if d.facts.get("gpu"))
+    return list(itertools.takewhile(lambda d: d.facts["gpu"] == gpu, known))
+
+
+def follows_the_gpu(diagnosis: Diagnosis, history: History) -> str | None:
+    streak = streak_on(diagnosis, history)
+    xids = set(diagnosis.facts.get("xids", ()))
+    for failure in history.earlier:
+        facts = failure.diagnosis.facts
+        if xids and facts.get("gpu") == diagnosis.facts["gpu"] and facts.get("xids"):
+            return f"Xid {min(xids)} came with a second failure"
+    repeated = history.repeats(diagnosis.cause) >= 2 and history.recently("swap_gpus")
+    before = next((d.rank for d in streak if d.rank != diagnosis.rank), None)
+    if diagnosis.cause in SUSPECT_CAUSES and before is not None and (repeated or len(streak) >= _STREAK_WITH_PROGRESS):
+        return f"{diagnosis.cause} followed it from rank {before} to rank {diagnosis.rank}"
+    return None
+
+
+def arrange(name: str, reason: str, devices: Sequence[str], grade: Grade = Grade.EXACT, fix: str = "") -> Remedy:
+    """A remedy that puts rank n on devices[n]. The rest are spares."""
+    return Remedy(name, grade, reason, fix, overrides={"devices": list(devices), "gpus_seen": True})
+
+
+def swap(diagnosis: Diagnosis, history: History) -> Iterator[Remedy]:
+    """On a repeat, move the ranks round their GPUs, to see whether the fault follows the GPU or the rank."""
+    used, spares = diagnosis.evidence.gpus, diagnosis.evidence.spare_gpus
+    streak = streak_on(diagnosis, history)
+    due = history.repeats(diagnosis.cause) or (len(streak) >= 3 and len({d.rank for d in streak}) == 1)
+    if diagnosis.facts.get("gpu") not in used or not due or history.recently("swap_gpus"):
+        return
+    if len(used) > 1:
+        reason = "each rank moves to another's GPU, to see whether the fault follows the GPU"
+        yield arrange("swap_gpus", reason, [*used[1:], used[0], *spares])
+    elif spares:
+        yield arrange(
+            "swap_gpus", "the rank moves to a spare GPU, to see whether the fault stays behind", [*spares, *used]
+        )
+
+
+def avoid_at_start(given: Sequence[str], unfit: Sequence[str], ranks: int, may_restart: bool) -> list[Remedy]:
+    """Remedies for the first attempt; none if the unfit GPUs cannot be avoided."""
+    fit = [uuid for uuid in given if uuid not in unfit]
+    if not unfit or not fit:
+        return []
+    exclude = Remedy("exclude_gpu", Grade.EXACT, "an unfit GPU is left out", overrides={"devices": fit})
+    if not len(fit) < ranks <= len(given):
+        return [exclude]
+    # How to keep the global batch is unknown until the script has run. So it runs, but not through its first step.
+    scout = Remedy("scout", Grade.EXACT, "", overrides={"scout": True, "world_size": len(fit)}, lasting=False)
+    return [exclude, scout] if may_restart else []
