@@ -14,7 +14,15 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/python examples/demo.py
 
-test: setup
+# An environment of the kind that much research code still runs in. healrun is not installed in it.
+OLD_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.8*/bin/python) $(shell command -v python3.8))
+.venv-old/installed:
+	$(OLD_PYTHON) -m venv .venv-old
+	.venv-old/bin/pip install --quiet wheel torch==1.12.1 torchvision==0.13.1
+	.venv-old/bin/pip install --quiet mmcv==1.7.2
+	touch $@
+
+test: setup $(if $(OLD_PYTHON),.venv-old/installed)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # Uses the torch of the python3 on PATH, since that is the one that matches the machine's driver.

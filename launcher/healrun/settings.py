@@ -31,6 +31,7 @@ class Settings:
     args: tuple[str, ...]
     python: str
     ranks: int = 1
+    starts_own_ranks: bool = False  # under `healrun exec`, where the command gets no rank's environment
     role: str = "default"
     run_id: str = "none"
     master_addr: str = "localhost"

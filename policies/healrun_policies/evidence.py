@@ -50,7 +50,8 @@ class Script:
 
     options: tuple[Option, ...] = ()
     facts: Mapping[str, Any] = field(default_factory=dict)
-    named: Mapping[str, Option] = field(default_factory=dict)  # "batch" and "accumulation", if the user named them
+    # For "batch" and "accumulation", if the user or an adapter has named them. None: there is no safe way to set it.
+    named: Mapping[str, Option | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

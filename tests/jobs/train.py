@@ -10,7 +10,7 @@ import signal
 import sys
 import time  # noqa: F401 - for changes.py
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -184,11 +184,7 @@ def main():
 CHANGES = Path("changes.py").read_text() if Path("changes.py").exists() else ""
 if "torch.compile" not in CHANGES and hasattr(torch, "compile"):
     # Optimizers and DDP import torch's compiler, which is half of a short job's time and does nothing in it.
-    torch._dynamo = sys.modules["torch._dynamo"] = SimpleNamespace(
-        disable=lambda function, *_, **__: function,
-        graph_break=lambda: None,
-        utils=SimpleNamespace(get_optimize_ddp_mode=str),
-    )
+    torch._dynamo = sys.modules["torch._dynamo"] = mock.MagicMock(disable=lambda function, *_, **__: function)
 exec(compile(CHANGES, os.path.abspath("changes.py"), "exec"))
 
 if __name__ == "__main__":

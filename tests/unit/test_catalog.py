@@ -49,7 +49,7 @@ def test_a_runs_folder_is_not_taken_for_a_steps(folder):
     for step in 4, 8:
         save(catalog, step, f"{folder}/model_{step}.pt")
         save(catalog, step, f"{folder}/checkpoint.pt")
-    assert best(catalog) == f"{folder}/checkpoint.pt"
+    assert best(catalog) == f"{folder}/model_8.pt"
 
 
 def test_a_torn_best_file_does_not_spoil_its_set_but_a_torn_shard_does():

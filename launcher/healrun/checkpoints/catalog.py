@@ -69,6 +69,8 @@ class FileSet:
     files: list[File] = field(default_factory=list)
     sealed: bool = False  # training went on after it, so no rank has anything left to add
     background: bool = False  # written by a thread while training went on, so that steps do not seal it
+    framework: dict[str, Any] = field(default_factory=dict)  # what an adapter said of it
+    unfinished: set[int] = field(default_factory=set)  # ranks on which the framework's save has not returned
     folder: str | None = None  # if it has one to itself
     flaw: str | None = None  # of the set as a whole
     optimizer: dict[str, Any] = field(default_factory=dict)  # the live optimizer, as the probe saw it
@@ -88,6 +90,8 @@ class FileSet:
 
     def path_for(self, rank: int = 0) -> str:
         """What to tell a rank to resume from: a step's own folder, its own shard, or the main file."""
+        if self.framework.get("resume_from"):
+            return str(self.framework["resume_from"])
         files = self.sound_files
         main = min(files, key=lambda f: ("weights" not in f.kinds, "optimizer" not in f.kinds, f.optional, f.rank))
         if self.folder and sum(os.path.dirname(file.path) == self.folder for file in files) > 1:
@@ -112,10 +116,26 @@ class Catalog:
         return self.sets[-1]
 
     def add(self, saved: FileSet, file: File) -> None:
+        if file.companion and any(other.path == file.path for other in saved.files):
+            return
         # Opening a file for torch.save looks like a companion at first.
         saved.files = [other for other in saved.files if not (other.mark == UNREAD and other.path == file.path)]
         saved.files.append(file)
         self._note_folder(saved, file)
+
+    def note_framework_save(self, saved: FileSet, rank: int, facts: dict[str, Any]) -> None:
+        if not facts["done"]:
+            first = not saved.framework and facts["every_rank"]
+            saved.unfinished |= set(range(saved.world_size)) if first else {rank}
+        else:
+            saved.unfinished.discard(rank)
+            saved.sealed |= facts["every_rank"] and not saved.unfinished
+        # Of two saves at one step, such as last.ckpt beside its epoch's file, the first names the checkpoint.
+        if not saved.framework.get("resume_from"):
+            saved.framework = facts
+        shared = any(other.framework.get("path") == facts["path"] for other in self.sets if other is not saved)
+        if facts["path"] and not shared and not os.path.splitext(facts["path"])[1]:
+            saved.folder = facts["path"]
 
     def seal(self, attempt: int, before: float, background_too: bool = False) -> None:
         for saved in self.sets:
@@ -157,6 +177,8 @@ class Catalog:
             file.spare = file.spare and moved(file.spare, source, target)
         for saved in self.sets:
             saved.folder = saved.folder and moved(saved.folder, source, target)
+            if saved.framework.get("resume_from"):
+                saved.framework["resume_from"] = moved(saved.framework["resume_from"], source, target)
 
     def flaw_of(self, saved: FileSet) -> str | None:
         """Why a checkpoint cannot be resumed from, as far as is known without reading it."""
@@ -165,16 +187,16 @@ class Catalog:
             poisoned = file.flaw is not None and "NaN" in file.flaw
             if poisoned or (file.path not in sound and not file.optional):
                 return file.flaw or TORN
-        if not sound:
+        if not sound or saved.unfinished:
             return TORN
         return saved.flaw or (None if saved.sealed or self._is_whole(saved) else "lacks some of its files")
 
     def candidates(self) -> list[FileSet]:
         """The checkpoints that may be good, best first."""
 
-        def merit(saved: FileSet) -> tuple[bool, bool, int, int]:
+        def merit(saved: FileSet) -> tuple[bool, bool, bool, int, int]:
             final = not any(looks_temporary(file.path) for file in saved.sound_files)
-            return saved.holds("optimizer"), final, saved.step, self.sets.index(saved)
+            return bool(saved.framework.get("by")), saved.holds("optimizer"), final, saved.step, self.sets.index(saved)
 
         found = [s for s in self.sets if (s.holds("weights") or s.holds("optimizer")) and not self.flaw_of(s)]
         # What was saved before the first step is only the script's own starting point, like pretrained weights.

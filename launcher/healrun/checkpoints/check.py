@@ -18,7 +18,9 @@ def flaw_in(path: str, saved_whole: bool) -> str | None:
         with open(path, "rb") as file:
             head = file.read(4)
             if head == b"PK\x03\x04":
-                return _flaw_in_zip(file, saved_whole)
+                return None if str(path).endswith(".distcp") else _flaw_in_zip(file, saved_whole)
+            if head and ".safetensors" in os.path.basename(path):
+                return _flaw_in_safetensors(file)
     except OSError as error:
         return f"cannot be read ({error.strerror})"
     if not head:
@@ -53,6 +55,18 @@ def stamp_of(path: str) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
+
+
+def _flaw_in_safetensors(file: IO[bytes]) -> str | None:
+    """The format has no checksums, but its header says how long the file must be."""
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    try:
+        header = json.loads(file.read(min(length, _LONGEST_JSON)))
+        end = max((entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"), default=0)
+        return None if file.seek(0, os.SEEK_END) == 8 + length + end else "is cut short"
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError):
+        return "has a damaged header"
 
 
 def _flaw_in_zip(file: IO[bytes], saved_whole: bool) -> str | None:

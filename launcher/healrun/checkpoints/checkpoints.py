@@ -18,6 +18,7 @@ from .check import flaw_in, flaw_in_companion, stamp_of
 from .restore import restore
 
 _STALLED_SAVE = 60.0  # seconds that a save may go without its file growing, and still be waited for
+_WHOLE = -1  # in place of a save's number, for a framework's save of many files
 _BETWEEN_FILES = 0.3  # after a save, time for the rename or the next file that may follow
 _MOST_FOR_THE_PROBE = 200  # the plan travels in one environment variable
 
@@ -72,6 +73,12 @@ class Checkpoints:
                 self._end_save(peer, message)
             case "kept":
                 self._adopt_spare(message)
+            case "framework_save":
+                self.catalog.note_framework_save(self._set_for(peer, message, probes), peer.best_rank, message)
+                if message["done"]:
+                    self._saves.pop((peer.pid, _WHOLE), None)
+                else:  # a survivor gets its time for the whole of it
+                    self._saves[peer.pid, _WHOLE] = _Save(peer, None, time.monotonic())
             case "companion":
                 new = File(message["path"], peer.best_rank, frozenset({"extra"}), UNREAD, checked=True, companion=True)
                 self.catalog.add(self._set_for(peer, message, probes), new)
@@ -125,6 +132,8 @@ class Checkpoints:
 
     def _end_save(self, peer: Peer, message: Message) -> None:
         self._last_saver = peer, time.monotonic()
+        if whole := self._saves.get((peer.pid, _WHOLE)):
+            whole.moved_at = time.monotonic()
         if file := self._saves.pop((peer.pid, message["number"])).file:
             file.mark, file.spare = message["mark"], message["spare"]
             file.flaw = file.flaw or (None if file.mark else TORN)

@@ -66,6 +66,8 @@ class ResumeProof(Watcher):
             self._recorded = True
             if self._source.sound_files and not self._source.pretrained:
                 self.node.journal.write("resumed", path=self._source.path_for(), step=self._source.step)
+            if reason := self._source.framework.get("inexact"):
+                self.node.warn(f"the resume is not exact: {reason}")
             chosen = self._resume.chosen
             if chosen and self._resume.expected and self._source.step < chosen.step:
                 self.node.warn(
@@ -138,7 +140,11 @@ class ResumeProof(Watcher):
             return
         self._advised = True
         script = self.probes.script()
-        in_sight = self._resume.template or find_resume_option(script.options) or "finds_its_checkpoint" in script.facts
+        in_sight = (
+            self._resume.template
+            or find_resume_option(script.options)
+            or {"finds_its_checkpoint", "resumes_by"} & set(script.facts)
+        )
         if not in_sight and self.node.settings.limits.max_restarts != 0:
             self.node.warn(
                 "no way to resume this script is in sight. Unless it loads its latest checkpoint by itself, "

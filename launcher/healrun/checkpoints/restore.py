@@ -51,8 +51,14 @@ def restore(
 
     # A script may also find a bad checkpoint by its folder, or through a pointer.
     gone = [path for path in emptied if not os.path.lexists(path)]
+    in_use = {os.path.dirname(file.path) for file in sound}
     for saved in later:
-        if saved.folder and catalog.flaw_of(saved) and _holds_nothing_else(saved.folder, training_since):
+        if (
+            saved.folder
+            and saved.folder not in in_use
+            and catalog.flaw_of(saved)
+            and _holds_nothing_else(saved.folder, training_since)
+        ):
             set_aside(saved.folder, "is the folder of a bad checkpoint")
             gone.append(saved.folder)
     good = [*(file.path for file in chosen.sound_files), chosen.folder or ""] if chosen else []

@@ -1,4 +1,4 @@
-"""How an attempt is told to resume: by --resume-arg, by the script's own option, or not at all."""
+"""How an attempt is told to resume: by --resume-arg, by an adapter, by the script's own option, or not at all."""
 
 import os
 
@@ -28,6 +28,9 @@ class Resume:
         values = {"checkpoint": path, "folder": folder, "name": os.path.basename(path)}
         if self.template:
             return Request(*self.template.fill(values, self._script.options))
+        if self.chosen.framework.get("by"):
+            facts = self.chosen.framework
+            return Request(for_adapters={"adapter_resume": {"path": path, "by": facts["by"], "loop": facts["loop"]}})
         if self._option:
             return Request(options={self._option.option.dest: substitute(self._option.value, values)})
         return Request()

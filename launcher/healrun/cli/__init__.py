@@ -18,8 +18,8 @@ def main() -> None:
         else:
             from .run import run
 
-            named = words[0] in ("run", "launch")
-            sys.exit(run(words[named:], legacy=words[0] == "launch"))
+            named = words[0] in ("run", "launch", "exec")
+            sys.exit(run(words[named:], words[0] if named else "run"))
     except UsageError as error:
         print(f"healrun: {error}", file=sys.stderr)
         sys.exit(2)

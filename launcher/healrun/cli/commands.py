@@ -43,13 +43,19 @@ def healrun(
 @app.command(context_settings=_RAW, add_help_option=False)
 def run(context: typer.Context) -> None:
     """Start a job and heal it. The word "run" may be left out."""
-    sys.exit(launching.run(context.args, legacy=False))
+    sys.exit(launching.run(context.args, "run"))
 
 
 @app.command(context_settings=_RAW, add_help_option=False)
 def launch(context: typer.Context) -> None:
     """The same, for commands written for `python -m torch.distributed.launch`."""
-    sys.exit(launching.run(context.args, legacy=True))
+    sys.exit(launching.run(context.args, "launch"))
+
+
+@app.command("exec", context_settings=_RAW, add_help_option=False)
+def execute(context: typer.Context) -> None:
+    """Heal a command that starts its own ranks: healrun exec -- bash dist_train.sh"""
+    sys.exit(launching.run(context.args, "exec"))
 
 
 @app.command()

@@ -156,6 +156,7 @@ OURS = (
     Flag("hang-timeout", _seconds, 60.0, "Seconds without progress before a hang is judged; 0 for never. Default: 60.",
          from_env=False),
     Flag("memory-limit", _size, None, "Host memory that the job may use, such as 48G.", from_env=False),
+    Flag("python", str, None, "The Python, or the environment's folder, in which the ranks run.", from_env=False),
     Flag("strict", None, False, "Forbid remedies that alter the experiment.", from_env=False),
 )
 HELP = Flag("help", None, False, "Show this help.", short="-h", from_env=False)

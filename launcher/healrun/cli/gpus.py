@@ -14,11 +14,12 @@ from ..gpus.host import Host
 from ..gpus.self_test import self_test
 from ..record.text import printable
 from ..settings import UsageError
+from ..supervisor import interpreter
 
 
 def gpus(test: bool, release: list[str], as_json: bool) -> int:
     """Returns 1 if a self-test failed."""
-    python = os.environ.get("PYTHON_EXEC", sys.executable)
+    python = interpreter.for_ranks(None, os.environ)
     host = Host(python, lambda warning: print(f"healrun: {warning}", file=sys.stderr))
     host.monitor.close()
     for uuid in [_quarantined(host, name) for name in release]:

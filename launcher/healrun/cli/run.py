@@ -6,6 +6,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from healrun_policies.decide import Limits
@@ -24,12 +25,19 @@ record(runpy.run_path)(sys.argv[0], run_name="__main__")
 """
 
 
-def run(words: Sequence[str], legacy: bool) -> int:
-    values, script = flags.parse(words, os.environ, legacy)
+def run(words: Sequence[str], command: str) -> int:
+    """`command` is "run", "launch" or "exec"."""
+    # Under exec, PET_* variables are meant for the torchrun inside.
+    values, script = flags.parse(words, {} if command == "exec" else os.environ, legacy=command == "launch")
     if values["help"]:
-        _print_help(legacy)
+        _print_help(command)
         return 0
-    return Job(to_settings(values, script, os.environ), ["healrun", *sys.argv[1:]]).run()
+    if command == "exec":
+        if values["nproc_per_node"] != "1" or values["module"] or values["run_path"]:
+            raise UsageError("healrun exec runs its command as it is; put torchrun's flags inside the command")
+        values["no_python"] = True
+    settings = replace(to_settings(values, script, os.environ), starts_own_ranks=command == "exec")
+    return Job(settings, ["healrun", *sys.argv[1:]]).run()
 
 
 def to_settings(values: dict[str, Any], script: Sequence[str], env: Mapping[str, str]) -> Settings:
@@ -39,7 +47,7 @@ def to_settings(values: dict[str, Any], script: Sequence[str], env: Mapping[str,
     if values["nnodes"][1] > 1 or (static and values["node_rank"]):
         raise UsageError("several nodes are not supported yet; use --nnodes 1, or torchrun for this job")
 
-    python = env.get("PYTHON_EXEC", sys.executable)
+    python = interpreter.for_ranks(values["python"], env)
     command = _command(values, script[0], python)
     args = tuple(script[1:])
     if values.get("use_env") is False:
@@ -90,7 +98,7 @@ def _command(values: dict[str, Any], script: str, python: str) -> tuple[str, ...
             raise UsageError(f"the program {script!r} {'is not on PATH' if hint else problem}{hint}")
         return (script,)
     if not shutil.which(python):
-        raise UsageError(f"PYTHON_EXEC names {python!r}, which cannot be run")
+        raise UsageError(f"the ranks' Python, {python!r}, cannot be run")
     if values["module"] and not values["run_path"]:
         if not interpreter.has_module(python, script):
             raise UsageError(f"no module named {script!r}")
@@ -130,13 +138,13 @@ def _count_ranks(wanted: str, python: str) -> int:
     return count
 
 
-def _print_help(legacy: bool) -> None:
+def _print_help(command: str) -> None:
     from rich.console import Console
     from rich.table import Table
 
     console = Console(markup=False, highlight=False)
-    console.print(f"Usage: healrun {'launch' if legacy else '[run]'} [FLAGS] SCRIPT [ARGS...]")
-    theirs = (*flags.TORCHRUN, *(flags.LEGACY if legacy else ()))
+    console.print(f"Usage: healrun {command} [FLAGS] {'-- COMMAND' if command == 'exec' else 'SCRIPT'} [ARGS...]")
+    theirs = (*flags.TORCHRUN, *(flags.LEGACY if command == "launch" else ()))
     for title, group in ("healrun's flags", flags.OURS), ("torchrun's flags", theirs):
         table = Table(box=None, show_header=False)
         table.add_column(no_wrap=True, style="bold")

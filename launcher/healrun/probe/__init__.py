@@ -12,6 +12,7 @@ HOOKS = (
     *("stacks", "heartbeat", "collectives", "loaders"),
     *("ddp", "replicas", "nan", "nan_trace"),
     *("devices", "cudnn", "recompute"),
+    *("adapters", "experiment", "launchers"),  # the last may announce a rank, so all the others come first
 )
 
 

@@ -13,6 +13,7 @@ from .files import holds_state, is_step_folder, path_of
 from .hooks import on_audit
 
 _MOST_A_STEP = 32
+_MOST_IN_A_FOLDER = 256
 
 _step = 0
 _opened: dict[str, bool] = {}  # in this step, and whether each has been reported
@@ -28,6 +29,14 @@ def saved(path: str, step: int) -> None:
     if step == _catch_up():
         _saved.add(path)
         _report()
+
+
+def folder_saved(folder: str, step: int) -> None:
+    """A framework has finished this folder, so whatever else is in it belongs to the checkpoint too."""
+    paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+    for path in paths[:_MOST_IN_A_FOLDER] if ranks.rank() == 0 else ():
+        spares.watch(path)
+        channel.send("companion", path=path, step=step)
 
 
 def _catch_up() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -24,7 +25,8 @@ class Contents:
         self._tensors: list[tuple[str, Any]] = []
         self.kinds: set[str] = set()
         self._walk(saved, "", 0)
-        if not self.kinds and path and holds_state(path):
+        # A pointer called "latest" is text. What torch.save writes under that name, with no weights, is results.
+        if not self.kinds and path and holds_state(path) and not os.path.basename(path).startswith("latest"):
             self.kinds.add("extra")
 
     def first_nan(self) -> str | None:

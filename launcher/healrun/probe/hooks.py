@@ -129,3 +129,11 @@ class _Loader:
         self._real.exec_module(module)
         for hook in self._hooks:
             hook(module)
+
+
+def _inner_code(function: Any) -> Any:
+    return next(constant for constant in function.__code__.co_consts if hasattr(constant, "co_code"))
+
+
+# The code that all guards share, and all patches. torch.compile is told to pass over it.
+GUARD_CODE, PATCH_CODE, AUDIT_CODE = _inner_code(guarded), _inner_code(patch), _audit.__code__

@@ -12,6 +12,7 @@ from .plan import OVERRIDES
 
 # Other hooks add functions here, to be called as each batch is handed to the script.
 after_batch: list[Callable[[], None]] = []
+_batch_cap: int | None = OVERRIDES.get("batch_cap")
 _most = {"workers": 0, "prefetch": 0}
 _batch_size: int | None = None  # of the loader that yielded last
 
@@ -21,6 +22,11 @@ def install() -> None:
     on_import("torch.utils.data._utils.fetch", lambda module: patch(module._MapDatasetFetcher, "fetch", _fetch))
     on_import("torch.utils.data._utils.worker", lambda module: patch(module, "_worker_loop", _worker_loop))
     steps.at_first_step.append(lambda: channel.fact("batch_size", _batch_size))
+
+
+def cap_batch(size: int) -> None:
+    global _batch_cap
+    _batch_cap = min(size, _batch_cap or size)
 
 
 def _patch_loaders(module: Any) -> None:
@@ -36,7 +42,7 @@ def _init(real: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
 @guarded
 def _cap(loader: Any) -> None:
     """Caps, not cuts: frameworks build a loader again from the first one's values."""
-    cap, sampler = OVERRIDES.get("batch_cap"), loader.batch_sampler
+    cap, sampler = _batch_cap, loader.batch_sampler
     if cap and isinstance(getattr(sampler, "batch_size", None), int) and sampler.batch_size > cap:
         sampler.batch_size = cap
         vars(loader).update(batch_size=loader.batch_size and cap)  # the loader refuses to have it set

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, Callable
 
 from . import channel, errors, ranks, spares, steps
 from .contents import Contents
@@ -29,11 +29,16 @@ def install() -> None:
 
 def _load(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     source = args[0] if args else kwargs.get("f")
-    opened = _last_opened
-    if OVERRIDES.get("trust_own_checkpoints") and _is_own(source, opened):
+    if OVERRIDES.get("trust_own_checkpoints") and _is_own(source, _last_opened):
         kwargs["weights_only"] = False
+    return watched(lambda: real(*args, **kwargs), source)
+
+
+def watched(read: Callable[[], Any], source: Any) -> Any:
+    """Call `read`, which loads an object from a path or a file."""
+    opened = _last_opened
     try:
-        loaded = real(*args, **kwargs)
+        loaded = read()
     except Exception as error:
         _note_failure(error, source, opened)
         raise

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import io
 import itertools
 import os
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from . import channel, companions, ranks, spares, steps
 from .contents import Contents
@@ -18,6 +19,7 @@ _MOST_FILES_A_STEP = 128  # more than this is a cache or a dump of results
 _STEPS_TO_REACH_A_FILE = 20  # a buffer that takes longer was meant for the network
 # Other hooks add functions here, to be called when a save holds NaN.
 on_nan: list[Callable[[], Any]] = []
+_muted: list[None] = []
 _numbers = itertools.count()
 _files = {"step": 0, "count": 0}
 _background: dict[str, int] = {}  # the step of the checkpoint that a thread is writing, by each name in it so far
@@ -25,13 +27,13 @@ _waiting: list[Save] = []  # saves whose bytes have yet to reach their file
 
 
 class Save:
-    def __init__(self, path: str | None, kinds: set[str], nan: str | None) -> None:
+    def __init__(self, path: str | None, kinds: set[str], nan: str | None, step: int | None = None) -> None:
         self.number, self.path, self.nan = next(_numbers), path, nan
         self.stream: Any = None  # a compressor or the like, which has the last bytes until it is closed
         self.mark: str | None = None  # of the buffer that was saved to
         self.candidates: list[str] = []  # files that the buffer may have been written to
         background = threading.current_thread() is not threading.main_thread() and not steps.in_training_thread()
-        self.step = _background_step(path) if background and path else steps.position()
+        self.step: int = step or (_background_step(path) if background and path else steps.position())
         self._facts: dict[str, Any] = {"kinds": sorted(kinds), "nan": nan, "background": background}
         self._facts["optimizer"] = None if background else steps.optimizer_state()
         self.begin(path)
@@ -45,7 +47,9 @@ class Save:
         if complete and self.path:
             spares.watch(self.path)
             mark = mark_at(self.path)
-            spare = None if self.nan else spares.keep(self.path)
+            # A buffer that went to the system's temporary folder is about to be moved to its real place.
+            passing = self.mark and os.path.dirname(self.path) == _temporary_folder()
+            spare = None if self.nan or passing else spares.keep(self.path)
             steps.describe_next_steps()
             companions.saved(self.path, self.step)
         channel.send("saved", number=self.number, mark=mark, spare=spare)
@@ -64,15 +68,31 @@ def install() -> None:
 
 def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(("obj", "f"), args), **kwargs)
-    save = None if steps.compiling() else _begin(given.get("obj"), given.get("f"))
+    return watched(lambda: real(*args, **kwargs), given.get("obj"), given.get("f"))
+
+
+def watched(write: Callable[[], Any], saved: Any, target: Any) -> Any:
+    """Call `write`, which saves an object to a path or a file."""
+    ignored = steps.compiling() or (_muted and not isinstance(target, (str, os.PathLike)))
+    save = None if ignored else _begin(saved, target)
     complete = False
     try:
-        result = real(*args, **kwargs)
+        result = write()
         complete = True
         return result
     finally:
         if save:
-            _end(save, given.get("f"), complete)
+            _end(save, target, complete)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For a framework that writes its shards as many saves to one stream, and reports them itself."""
+    _muted.append(None)
+    try:
+        yield
+    finally:
+        _muted.pop()
 
 
 @guarded
@@ -97,6 +117,12 @@ def _first_nan(contents: Contents) -> str | None:
         return contents.first_nan()
     except RuntimeError:  # the device has failed, and the save is about to say so
         return None
+
+
+def _temporary_folder() -> str:
+    import tempfile
+
+    return os.path.realpath(tempfile.gettempdir())
 
 
 def _room_for_another() -> bool:

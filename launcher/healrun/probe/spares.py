@@ -17,7 +17,7 @@ from .files import HIDDEN, SPARE, hidden_folder, mark_at, moved, path_of
 from .hooks import on_audit
 from .plan import PLAN
 
-_MOST_WATCHED = 512
+_MOST_WATCHED = 2048
 
 # Other hooks add functions here, to be called before any file is renamed, copied or removed.
 before_change: list[Callable[[], None]] = []

@@ -11,7 +11,7 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from . import board, channel, ranks, weights
+from . import board, channel, hooks, ranks, weights
 from .hooks import guarded, on_import, patch
 from .plan import OVERRIDES, PLAN
 
@@ -39,6 +39,8 @@ def install() -> None:
     on_import("torch.autograd", lambda autograd: patch(autograd, "backward", _backward))
     on_import("torch.autograd", lambda autograd: patch(autograd, "grad", _grad))
     on_import("torch.optim.optimizer", _patch_optimizers)
+    on_import("torch.compiler", _learn_to_tell_tracing)
+    on_import("torch._dynamo.trace_rules", _keep_out_of_graphs)
 
 
 def position() -> int:
@@ -71,6 +73,24 @@ def compiling() -> bool:
 
 def _is_compiling() -> bool:  # replaced by torch's own, where it has one
     return False
+
+
+def _learn_to_tell_tracing(compiler: Any) -> None:
+    global _is_compiling
+    _is_compiling = getattr(compiler, "is_dynamo_compiling", _is_compiling)
+
+
+def _keep_out_of_graphs(_: Any) -> None:
+    """Between two graphs, torch.compile tries to compile every function that is called. Ours must run as they are."""
+    eval_frame = sys.modules["torch"]._C._dynamo.eval_frame
+    if not hasattr(eval_frame, "_FrameExecStrategy"):  # before torch 2.7
+        return
+    never = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+    only_itself = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+    for code in hooks.GUARD_CODE, hooks.AUDIT_CODE, compiling.__code__:
+        eval_frame.set_code_exec_strategy(code, never)
+    for code in hooks.PATCH_CODE, _backward.__code__, _grad.__code__, _pre_hook.__code__:
+        eval_frame.set_code_exec_strategy(code, only_itself)
 
 
 @guarded
@@ -132,9 +152,6 @@ def _patch_optimizers(module: Any) -> None:
 
 @guarded
 def _adopt(optimizer: Any, hooked: bool) -> None:
-    global _is_compiling
-    compiler = getattr(sys.modules["torch"], "compiler", None)
-    _is_compiling = getattr(compiler, "is_dynamo_compiling", _is_compiling)
     optimizers[optimizer] = None
     if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
         channel.fact("sharded", True)

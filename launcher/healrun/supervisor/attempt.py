@@ -22,7 +22,7 @@ from ..watch.replicas import Replicas
 from ..watch.stragglers import Stragglers
 from ..watch.watcher import Scene, Watcher
 from . import processes
-from .environment import rank_environment, with_probe
+from .environment import for_python, rank_environment, with_probe
 from .exits import exits_under
 from .node import Node
 from .output import Output
@@ -80,7 +80,7 @@ class Attempt:
         node.gpus.before_attempt(
             lambda done, seconds: node.loop.run_until(lambda: node.signals.stopped_by or done(), seconds)
         )
-        inherited = {**os.environ, **plan.env}
+        inherited = {**for_python(os.environ, settings.python), **plan.env}
         if gpus := node.gpus.for_probe(plan):
             inherited["CUDA_VISIBLE_DEVICES"] = ",".join(gpus["names"].values())
         envs = [
@@ -88,7 +88,7 @@ class Attempt:
             for slot in range(plan.world_size)
         ]
         for slot, routes in enumerate(node.logs.route(envs)):
-            command, env = self._command(slot, envs[slot])
+            command, env = self._command(slot, inherited if settings.starts_own_ranks else envs[slot])
             self.error_files[slot] = env.get("TORCHELASTIC_ERROR_FILE", "")
             output = Output(node.console, routes)
             self._outputs.append(output)
@@ -117,6 +117,10 @@ class Attempt:
             "gpus": node.gpus.for_probe(plan),
             "visible": env.get("CUDA_VISIBLE_DEVICES"),
             "base_step": plan.checkpoint.step if plan.checkpoint else 0,
+            "earlier": {
+                name: value for name, value in self._script.facts.items() if name.startswith("keep:") and value
+            },
+            **given.for_adapters,
             "resuming": self._resume.expected,
             **node.checkpoints.for_probe(),
         }
@@ -134,6 +138,7 @@ class Attempt:
     def _hear(self, peer: Peer, message: Message) -> None:
         if message["kind"] == "fault":
             self._node.warn(f"the probe's hook {message['hook']} failed and is off: {message['error']}")
+        self._node.experiment.hear(message, self._restarts)
         self._node.checkpoints.hear(peer, message, self._probes)
         for watcher in self._watchers:
             watcher.hear(peer, message)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +36,17 @@ def rank_environment(
     if settings.virtual_local_rank:
         env.update(LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=_own_gpu(env.get("CUDA_VISIBLE_DEVICES"), slot))
     return env
+
+
+def for_python(env: Mapping[str, str], python: str) -> dict[str, str]:
+    """Where the ranks have a Python of their own, tools that they start by name come from its environment."""
+    folder = os.path.dirname(os.path.abspath(python))
+    if python == sys.executable or os.sep not in python or not os.path.basename(python).startswith("python"):
+        return dict(env)
+    kept = {name: value for name, value in env.items() if (name, value) != ("VIRTUAL_ENV", sys.prefix)}
+    path = env.get("PATH", os.defpath).split(os.pathsep)
+    ours = os.path.dirname(sys.executable) if sys.prefix != sys.base_prefix else None
+    return {**kept, "PATH": os.pathsep.join([folder, *(entry for entry in path if entry not in (ours, folder))])}
 
 
 def with_probe(env: Mapping[str, str], plan: Mapping[str, Any]) -> dict[str, str]:

@@ -16,12 +16,14 @@ def exits_under(leader: Leader, peers: Sequence[Peer], output: str, until: float
     """The exits of a leader and of the ranks that it started. What came after `until` was our own doing."""
     family = [peer for peer in peers if peer.slot == leader.slot]
     itself = next((peer for peer in reversed(family) if peer.pid == leader.pid), None)
-    if leader.code == 0:  # whatever became of its children, it was content
+    inner = [_exit(peer, peer.rank, peer.code, peer.gone_at, output) for peer in family if _is_inner(peer, leader)]
+    # A script that exits 0 is content, whatever became of its children. A shell may only have ended in `| tee log`.
+    last_failed = itself is None and any(inner[-max((peer.world_size or 1 for peer in family), default=1) :])
+    if leader.code == 0 and not last_failed:
         rank = itself.best_rank if itself else leader.slot
         ran_out_after = itself.count("ran_out_after") if itself else 0
         return [Exit(rank, 0, leader.ended_at, ran_out_after=ran_out_after)] if leader.ended_at < until else []
 
-    inner = [_exit(peer, peer.rank, peer.code, peer.gone_at, output) for peer in family if _is_inner(peer, leader)]
     # A shell has no probe, and a script may only pass on its child's exit code. Then the child speaks.
     speaker = itself
     if leader.code == 1 and not (itself and itself.error and not itself.error.chain[0].startswith("SystemExit: code")):

@@ -2,11 +2,22 @@
 
 import json
 import os
+import shutil
 import subprocess
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 _SECONDS_TO_ANSWER = 180  # importing torch from a cold network disk is slow
+
+
+def for_ranks(named: str | None, env: Mapping[str, str]) -> str:
+    """--python; else PYTHON_EXEC; else our own, unless that is a tool installer's private one."""
+    if named:
+        return os.path.abspath(os.path.join(named, "bin", "python")) if os.path.isdir(named) else named
+    private = any(os.path.exists(os.path.join(sys.prefix, name)) for name in ("pipx_metadata.json", "uv-receipt.toml"))
+    on_path = private and (shutil.which("python") or shutil.which("python3"))
+    return env.get("PYTHON_EXEC") or on_path or sys.executable
 
 
 def ask(python: str, program: str, *args: str, env: Mapping[str, str | None] | None = None) -> Any:

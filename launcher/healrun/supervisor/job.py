@@ -8,6 +8,7 @@ from healrun_policies import Diagnosis, Evidence, Failure, Grade, History, Plan,
 from healrun_policies.decide import Decision, decide
 from healrun_policies.diagnose import diagnose
 
+from ..record import text
 from ..settings import Settings, UsageError
 from .attempt import Attempt
 from .logs import pass_on_error_file
@@ -57,8 +58,8 @@ class Job:
             decision = decide(diagnosis, plan, history, self._policies, node.settings.limits)
             for warning in decision.warnings:
                 node.warn(warning)
-            if decision.stop:
-                return self._fail(diagnosis, decision.stop, attempt)
+            if stop := decision.stop or self._check_sources():
+                return self._fail(diagnosis, stop, attempt)
 
             history = history.after(Failure(diagnosis, decision.remedies))
             plan = self._apply(decision, plan)
@@ -72,6 +73,16 @@ class Job:
         script, settings = Script(tuple(options.values()), {**self._script.facts, **seen.facts}), self._node.settings
         self._script = replace(script, named=named_options(settings.batch_args, settings.args, script))
         return replace(evidence, script=self._script)
+
+    def _check_sources(self) -> Stop | None:
+        names = ", ".join(map(text.short, self._node.experiment.changed()))
+        if names and self._node.settings.limits.strict:
+            return Stop(
+                f"{names} changed since the job began, and --strict forbids that", "undo the change, or start a new job"
+            )
+        if names:
+            self._node.warn(f"the restart will run with files that changed since the job began: {names}")
+        return None
 
     def _apply(self, decision: Decision, plan: Plan) -> Plan:
         checkpoints, plan = self._node.checkpoints, plan.apply(decision.remedies)

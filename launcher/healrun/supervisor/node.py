@@ -13,6 +13,7 @@ from ..watch.limits import KernelLimits
 from . import interpreter
 from .console import Console
 from .events import Loop
+from .experiment import Experiment
 from .logs import Logs
 from .processes import Processes
 from .signals import Signals
@@ -30,6 +31,7 @@ class Node:
         self.journal = Journal(Path.cwd(), self.job, self.console.say, echo=settings.print_events)
         self.cpus = self._bind_to_numa_nodes()
         self.kernel_limits = KernelLimits()
+        self.experiment = Experiment((*settings.command, *settings.args), self.warn)
         self.gpus = Gpus(settings.python, self.job, self.warn)
         self.loop = Loop()
         self.signals = Signals(self.loop, settings.stop_signals)

@@ -16,6 +16,7 @@ from healrun_policies import Error, Option, Script
 from ..probe import board
 from ..probe.channel import LARGEST_MESSAGE
 from .events import Loop
+from .processes import dying_code
 
 Message = dict[str, Any]
 _MOST_GONE_HELPERS = 64  # a job may start and end helper processes without limit
@@ -40,6 +41,7 @@ class Peer:
     backwards_at_error: int = 0
     board_file: int | None = None
     uncaught: bool = False  # whether its error reached the top of the script
+    is_launcher: bool = False  # such as a torchrun inside the job
     is_worker: bool = False  # of a DataLoader
     stack_file: int | None = None
     heart: int | None = None  # the kernel's id of the heartbeat's thread
@@ -119,6 +121,7 @@ class Probes:
         """Options count only from ranks and their parents, not from tools that the script runs."""
         pids = {pid for peer in self.ranks for pid in (peer.pid, peer.parent)}
         owners = [peer for peer in self.peers if peer.pid in pids or peer.parent == os.getpid()]
+        owners = [peer for peer in owners if not peer.is_launcher]
         options = {(o.program, o.dest, o.flag): o for peer in reversed(owners) for o in peer.options}
         return Script(tuple(options.values()), dict(self.facts))
 
@@ -181,6 +184,8 @@ class Probes:
                 peer.stack_file = files.pop()
             case "heart":
                 peer.heart, peer.main_thread = int(message["thread"]), int(message["main"])
+            case "launcher":
+                peer.is_launcher = True
             case "worker":
                 peer.is_worker = True
             case "description" if message["asked"] == peer.count("asked"):
@@ -210,6 +215,8 @@ class Probes:
         peer.line.close()
         if peer.rank is None:
             peer.close_files()
+        else:
+            peer.code = peer.code or dying_code(peer.pid)
         helpers = [other for other in self.peers if other.gone_at is not None and other.rank is None]
         if len(helpers) > _MOST_GONE_HELPERS:
             self.peers.remove(helpers[0])

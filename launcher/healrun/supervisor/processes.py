@@ -133,6 +133,13 @@ def handles(pid: int, number: int) -> bool:
     return False
 
 
+def dying_code(pid: int) -> int | None:
+    """How a process that is not our child has just ended, if its parent has not yet collected that."""
+    with contextlib.suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+        return os.waitstatus_to_exitcode(int(stat.read().rpartition(b")")[2].split()[49])) or None
+    return None
+
+
 def name_of(pid: int) -> str:
     try:
         return psutil.Process(pid).name()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from healrun_policies import Option, Plan, Script
 from healrun_policies.batch import find_option
@@ -15,9 +16,15 @@ class Request:
     args: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     options: dict[str, str] = field(default_factory=dict)  # by dest
+    for_adapters: dict[str, Any] = field(default_factory=dict)
 
     def __add__(self, other: "Request") -> "Request":
-        return Request(self.args + other.args, self.env | other.env, self.options | other.options)
+        return Request(
+            self.args + other.args,
+            self.env | other.env,
+            self.options | other.options,
+            self.for_adapters | other.for_adapters,
+        )
 
     def options_by_program(self, script: Script) -> dict[str, dict[str, str]]:
         programs: dict[str, dict[str, str]] = {}
@@ -27,9 +34,13 @@ class Request:
         return programs
 
 
-def named_options(templates: Mapping[str, Template], args: Sequence[str], script: Script) -> dict[str, Option]:
-    """The options that --batch-arg and --accum-arg name, with the values that the user's command gives them."""
-    named = {}
+def named_options(templates: Mapping[str, Template], args: Sequence[str], script: Script) -> dict[str, Option | None]:
+    """The options that --batch-arg and --accum-arg name, or else an adapter, with their values. None: not to be set."""
+    named: dict[str, Option | None] = {}
+    offer = script.facts.get("adapter_split")
+    if offer and not templates and not (offer["second_choice"] and find_option(script, "accumulation")):
+        for role in "batch", "accumulation":
+            named[role] = Option("", "", "int", offer[role]) if offer["possible"] else None
     for role, template in templates.items():
         parsed = next((o for o in script.options if o.flag == template.words[0].partition("=")[0]), None)
         value = parsed.value if parsed else template.number_in(args, os.environ)
@@ -39,12 +50,14 @@ def named_options(templates: Mapping[str, Template], args: Sequence[str], script
 
 
 def batch_request(plan: Plan, templates: Mapping[str, Template], script: Script) -> Request:
-    request = Request()
+    request, sizes = Request(), {}
     for role in "batch", "accumulation":
         if role in plan.overrides and (option := find_option(script, role)):
             value = str(plan.overrides[role])
             if option.dest:
                 request += Request(options={option.dest: value})
+            elif role not in templates:
+                sizes[role] = plan.overrides[role]
             else:
                 request += Request(*templates[role].fill(dict.fromkeys(Template.NUMBERS, value), script.options))
-    return request
+    return request + Request(for_adapters={"adapter_split": sizes})

@@ -33,7 +33,8 @@ class Shutdown:
         self.began_at = time.monotonic()
         if self._ranks_alive():
             # A rank's own children are its to end. A loader worker that died now would break its last save.
-            self._ask(self.processes.alive(not_below=[peer.pid for peer in self.probes.ranks]))
+            ranks = [peer.pid for peer in self.probes.living_ranks]
+            self._ask(list({*self.processes.alive(not_below=ranks), *ranks}))
             self._wait(lambda: not self._ranks_alive())
         elif not any(leader.code for leader in self.processes.leaders):
             self.loop.run_until(lambda: not self.processes.alive(), 1.0, _TICK)  # loggers finish by themselves

@@ -31,7 +31,8 @@ class Story:
         )
         logs, count = node.settings.logs, node.settings.ranks
         where = f"; logs in {node.logs.folder}" if node.logs.folder and (logs.redirects or logs.tee) else ""
-        self._say(f"starting {plural(count, 'rank')} as job {node.job}{where}")
+        what = os.path.basename(node.settings.command[0]) if node.settings.starts_own_ranks else plural(count, "rank")
+        self._say(f"starting {what} as job {node.job}{where}")
         for name in "TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT":
             if os.environ.get(name, "0") != "0":
                 node.warn(f"{name} is set, but healrun does not run that server of torchrun's")

@@ -27,6 +27,7 @@ class Memory(Watcher):
         super().__init__(scene)
         self._kernel, self._limit = self.node.kernel_limits, self.node.settings.memory_limit
         self._next_look = self._next_census = self._next_measure = 0.0
+        self._measure_above = 0
         self._pids: list[int] = []
         self._recent: collections.deque[Sample] = collections.deque(maxlen=4)
         self._trend: list[Sample] = []
@@ -51,12 +52,13 @@ class Memory(Watcher):
             return None
 
         doomed = about_to_be_killed(list(self._recent), self._trend, kernel.limit) and not self._cured_out
-        if not doomed and now < self._next_measure:
+        if not doomed and now < self._next_measure and rough < self._measure_above:
             return None
         began = time.monotonic()
         footprint = self._measure(pids, kernel)
         # Reading PSS walks the page tables, which takes long and stalls the ranks.
         self._next_measure = now + 20 * (time.monotonic() - began)
+        self._measure_above = rough + max(footprint.room - footprint.total, footprint.room // 50)
         if self._limit and footprint.total > self._limit:
             summary = f"the job uses {size(footprint.total)}, above its --memory-limit of {size(self._limit)}"
         elif doomed:

@@ -1,0 +1,58 @@
+"""What the framework scripts share: a model, data, and faults chosen by the environment."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import torch
+from torch import nn
+
+RANK = int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+
+
+def setting(name, default=0):
+    return type(default)(os.environ.get(name, default))
+
+
+def once(name):
+    try:
+        os.close(os.open(f"{name}.done", os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+
+
+def points():
+    x = torch.randn(32, 8, generator=torch.Generator().manual_seed(1))
+    return torch.utils.data.TensorDataset(x, x.sum(1, keepdim=True).sin())
+
+
+def loss_of(net, x, y, step):
+    if step >= setting("OOM_FROM", 999) and len(x) > 4:
+        raise RuntimeError("CUDA out of memory.")
+    loss = nn.functional.mse_loss(net(x), y)
+    return loss * float("nan") if step == setting("NAN_AT", -1) and once("nan") else loss
+
+
+def after_step(step):
+    if RANK == 0:
+        with open("steps.log", "a") as log:
+            print(step, file=log)
+    if step == setting("KILL_AT") and setting("WORLD_SIZE", 1) - 1 == RANK and once("kill"):
+        die()
+
+
+def finish(weights, step):
+    total = sum(weight.detach().double().abs().sum().item() for weight in weights)
+    if RANK == 0:
+        Path("result.json").write_text(json.dumps({"weights": total, "steps": step}))

@@ -1,0 +1,55 @@
+import os
+
+import staged
+import torch
+import transformers
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = staged.network()
+
+    def forward(self, x, labels):
+        return {"loss": staged.loss_of(self.net, x, labels, trainer.state.global_step)}
+
+
+class IgnoresTheCount(Model):
+    def forward(self, x, labels, **kwargs):
+        return super().forward(x, labels)
+
+
+class Faults(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        staged.after_step(state.global_step)
+
+
+class Trainer(transformers.Trainer):
+    def _save_optimizer_and_scheduler(self, folder):
+        if self.state.global_step == staged.setting("TEAR_AT") and staged.once("tear"):
+            staged.die()
+        super()._save_optimizer_and_scheduler(folder)
+
+
+zero = {"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": "auto"}
+settings = transformers.TrainingArguments(
+    output_dir="out",
+    per_device_train_batch_size=8,
+    max_steps=12,
+    learning_rate=1e-2,
+    optim="adamw_torch",
+    save_steps=3,
+    save_total_limit=1,
+    use_cpu=not os.getenv("DEEPSPEED"),
+    ddp_backend="gloo",
+    report_to=[],
+    disable_tqdm=True,
+    deepspeed=zero if os.getenv("DEEPSPEED") else None,
+)
+model = IgnoresTheCount() if os.getenv("IGNORES_THE_COUNT") else Model()
+data = [{"x": x, "labels": y} for x, y in staged.points()]
+trainer = Trainer(model=model, args=settings, train_dataset=data, callbacks=[Faults()])
+trainer.train()
+assert trainer.is_deepspeed_enabled == bool(os.getenv("DEEPSPEED"))
+staged.finish(model.parameters(), trainer.state.global_step)
+torch.distributed.destroy_process_group()
