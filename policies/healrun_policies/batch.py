@@ -1,5 +1,6 @@
 """The global batch, and how to keep it through the script's own batch and accumulation options."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -119,7 +120,10 @@ def shrink(now: Batching, most: int, why: str, fix: str) -> Iterator[list[Remedy
             change += "" if now.batch else f", and so {total / now.global_batch:.0%} of the global batch"
         cost = f"up to {now.world_size / world_size:.2g} times as long a step"
         remedies = [Remedy("fewer_ranks", grade, change, fix, cost, overrides={"world_size": world_size})]
-        if now.can_set_batch or now.can_set_accumulation:
+        if (now.can_set_batch or now.can_set_accumulation) and (batch, accumulation) != (
+            now.batch or 1,
+            now.accumulation,
+        ):
             sizes = f"batch {batch} with accumulation {accumulation}" if now.batch else f"accumulation {accumulation}"
             name = "keep_global_batch" if kept else "nearest_global_batch"
             reason = f"{sizes} {'keeps' if kept else 'comes nearest to'} the global batch"
@@ -134,8 +138,13 @@ def _nearest(now: Batching, world_size: int) -> tuple[int, int]:
     batch, share = now.batch or 1, now.global_batch / world_size
     if not now.can_set_accumulation:
         free = now.can_set_batch or now.batch_is_global
-        return (max(1, round(share / now.accumulation)) if free else batch), now.accumulation
+        return (_whole(share / now.accumulation) if free else batch), now.accumulation
     # No larger batch than before, which might not fit; and none so small that it wastes the device.
     batches = range(batch, (batch - 1) // 4, -1) if now.can_set_batch else [batch]
-    pairs = [(size, max(1, round(share / size))) for size in batches]
+    pairs = [(size, _whole(share / size)) for size in batches]
     return min(pairs, key=lambda pair: abs(pair[0] * pair[1] - share))
+
+
+def _whole(number: float) -> int:
+    """A tie goes down, since a smaller batch is sure to fit."""
+    return max(1, math.ceil(number - 0.5))

@@ -26,6 +26,11 @@ while engine.global_steps < 12:
         engine.step()
         if engine.global_steps > before:
             staged.after_step(engine.global_steps)
+    poisoned = engine.global_steps == staged.setting("POISON_AT") and staged.once(f"poison{staged.RANK}")
+    if poisoned:
+        net[0].bias.data.fill_(float("nan"))
     engine.save_checkpoint("out")
+    if poisoned:
+        staged.die()
 staged.finish(net.parameters(), engine.global_steps)
 torch.distributed.destroy_process_group()

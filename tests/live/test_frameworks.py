@@ -70,8 +70,8 @@ def test_lightning_resumes_splits_and_says_when_it_cannot_be_exact(framework):
 
 
 def test_pytorch_lightning_starting_its_own_ranks(framework):
-    healed = framework("lightning", PACKAGE="pytorch_lightning")
-    job = healed(4, f"exec -- {sys.executable}", exact=False, KILL_AT=6, DEVICES=2)
+    healed = framework("lightning", ranks=2, PACKAGE="pytorch_lightning", DEVICES=2)
+    job = healed(4, f"exec -- {sys.executable}", KILL_AT=6)
     assert job.failures == [("killed", 1)]
 
 
@@ -82,7 +82,7 @@ def test_accelerate_resumes_splits_and_heals_under_its_own_launcher(framework):
 
 
 def test_deepspeed_on_two_ranks_rolls_back_its_shards_and_its_pointer(framework):
-    framework("deepspeed", ranks=2)(4, NAN_AT=7)
+    framework("deepspeed", ranks=2)(4, POISON_AT=8)
 
 
 def test_deepspeed_splits_its_batch(framework):

@@ -52,7 +52,7 @@ def test_an_ambiguous_xid_is_proof_the_second_time():
 
 
 def test_cudnn_is_turned_off_in_two_steps_and_only_where_implicated():
-    rungs = Story().until_stop(failure("cuda_error", error="cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"))
+    rungs = Story().until_stop(failure("cuda_error", error="cuDNN error: it failed", seen={"cudnn_benchmark": True}))
     assert rungs == ["resume", "cudnn_benchmark_off+resume", "cudnn_off+resume"]
     assert Story().until_stop(failure("cuda_error", error="CUDA error: illegal address")) == ["resume"] * 3
 

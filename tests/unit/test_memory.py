@@ -133,7 +133,7 @@ BATCH, ACCUMULATION = Option("--batch-size", "batch_size", "int", 12), Option("-
         ([BATCH, ACCUMULATION], False, {"world_size": 6, "batch": 8, "accumulation": 2}, Grade.EQUIVALENT),
         ([BATCH], False, {"world_size": 6, "batch": 16}, Grade.EQUIVALENT),
         ([replace(BATCH, value=96)], False, {"world_size": 6, "batch": 96}, Grade.EQUIVALENT),
-        ([ACCUMULATION], False, {"world_size": 6, "accumulation": 1}, Grade.ALTERING),
+        ([ACCUMULATION], False, {"world_size": 6}, Grade.ALTERING),
         ([ACCUMULATION], True, {"world_size": 4, "accumulation": 2}, Grade.EQUIVALENT),
         ([], False, {"world_size": 6}, Grade.ALTERING),
     ],

@@ -115,7 +115,8 @@ class Checkpoints:
         if message["path"]:
             saved = self._set_for(peer, message, probes)
             saved.background |= message["background"]
-            saved.optimizer = saved.optimizer or message["optimizer"] or {}
+            if not peer.best_rank:
+                saved.optimizer = saved.optimizer or message["optimizer"] or {}
             flaw = f"holds NaN in {message['nan']}" if message["nan"] else None
             file = File(message["path"], peer.best_rank, frozenset(message["kinds"]), flaw=flaw)
             self.catalog.add(saved, file)

@@ -111,13 +111,15 @@ class ResumeProof(Watcher):
             rates.setdefault(step, now["lr"])
         if source and source.origin == "loaded" and now["number"] == 1:
             source.optimizer = now
-        if source and source.origin == "saved" and now["number"] <= 2:
+        if source and source.origin == "saved" and now["number"] <= 2 and not peer.best_rank:
+            if self.probes.facts.get("sharded"):  # what its optimizer holds changes with the moment
+                now = {**now, "weights": None}
             for loss in losses(source.optimizer, now, before, rates.get(1)):
                 self.node.warn(f"the resume is not exact: {loss}")
 
     def _ranks_left_out(self) -> Diagnosis | None:
         """Ranks that did not load may have been sent the weights. Whether they were shows in a fingerprint."""
-        if not (self._resume.expected and self._source):
+        if not (self._resume.expected and self._source) or self.probes.facts.get("sharded"):
             return None
         loaded = {peer: peer.pid in self._loaders or peer.parent in self._loaders for peer in self._first_steps}
         models = [self._first_steps[peer].get("weights") for peer, did in loaded.items() if did]

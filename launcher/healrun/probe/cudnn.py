@@ -26,5 +26,5 @@ def _hold_off(_: Any) -> None:
 
 @guarded
 def _report() -> None:
-    if "torch.backends.cudnn" in sys.modules:
-        channel.fact("cudnn_benchmark", bool(sys.modules["torch.backends.cudnn"].benchmark))
+    if getattr(sys.modules.get("torch.backends.cudnn"), "benchmark", False):
+        channel.fact("cudnn_benchmark", True)

@@ -57,8 +57,9 @@ def _adopt(model: Any) -> None:
 def _note_other_parallelism() -> None:
     """Ranks that train together without DDP share the model out in some way that we cannot follow."""
     distributed = sys.modules.get("torch.distributed")
-    if distributed and not models and distributed.is_available() and distributed.is_initialized():
-        channel.fact("sharded", distributed.get_world_size() > 1)
+    joined = distributed and distributed.is_available() and distributed.is_initialized()
+    if distributed and joined and not models and distributed.get_world_size() > 1:
+        channel.fact("sharded", True)
 
 
 def _patch_checkpointing(module: Any) -> None:

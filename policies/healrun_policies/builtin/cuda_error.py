@@ -35,7 +35,7 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     elif not {"proof", "planned"} & set(diagnosis.facts):
         yield from swap(diagnosis, history)
         if history.repeats(diagnosis.cause) and _implicates_cudnn(diagnosis):
-            if diagnosis.evidence.script.facts.get("cudnn_benchmark", True) and BENCHMARK_OFF.name not in history.tried:
+            if diagnosis.evidence.script.facts.get("cudnn_benchmark") and BENCHMARK_OFF.name not in history.tried:
                 yield BENCHMARK_OFF
             if not plan.has(CUDNN_OFF.name):
                 yield CUDNN_OFF

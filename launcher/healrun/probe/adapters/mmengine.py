@@ -32,6 +32,7 @@ def _train(real: Any, runner: Any, /) -> Any:
 @guarded
 def _split(runner: Any) -> None:
     wrapper, loop, schedules = runner.optim_wrapper, runner._train_loop, runner.param_schedulers or []
+    schedules = [schedules] if isinstance(schedules, dict) and "type" in schedules else schedules
     if not (isinstance(wrapper, dict) and isinstance(loop, dict) and isinstance(schedules, list)):
         return
     if sizes := ADAPTER.split():
