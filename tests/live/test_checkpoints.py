@@ -315,6 +315,22 @@ def test_a_script_with_no_way_to_resume_is_told_so_while_it_is_healthy(run, load
     assert run(source).succeeds().says("no way to resume") == (not loading)
 
 
+def test_a_script_that_updates_its_weights_by_hand_must_resume_too(run):
+    source = """
+        import os, torch
+        net = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        for step in range(9):
+            net(torch.ones(2)).sum().backward()
+            net[0].weight.data -= net[0].weight.grad
+            if step == 4:
+                torch.save(net.state_dict(), "model.pt")
+            if step == 6 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                os.kill(os.getpid(), 9)
+        torch.load("model.pt")
+    """
+    assert run(source).fails().says("began to train without loading model.pt")
+
+
 def test_a_retry_that_exits_0_having_done_nothing_has_failed(train):
     job = train(KILL_AT_10, "def load():\n if args.resume: os._exit(0)").fails()
     assert job.says("exited without training, and without loading out/epoch_1.pt")

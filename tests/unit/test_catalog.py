@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import safetensors.torch
 import torch
 
 from healrun.checkpoints import disk
@@ -117,6 +118,15 @@ def test_the_check_finds_each_kind_of_damage(tmp_path):
     with contextlib.suppress(Exception):
         torch.save({"unpicklable": lambda: 0}, path)
     assert flaw_in(path, saved_whole=False) == "was only partly saved"
+
+
+def test_a_safetensors_file_must_be_as_long_as_its_header_says(tmp_path):
+    path = tmp_path / "model.safetensors"
+    safetensors.torch.save_file({"w": torch.ones(1000)}, path)
+    whole = path.read_bytes()
+    for content, flaw in (whole, None), (whole[:-1], "is cut short"), (whole[:20], "has a damaged header"):
+        path.write_bytes(content)
+        assert flaw_in(path, saved_whole=False) == flaw
 
 
 def test_files_saved_without_checksums_are_good(tmp_path):

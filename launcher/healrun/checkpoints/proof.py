@@ -76,8 +76,8 @@ class ResumeProof(Watcher):
                 )
 
     def _loaded(self, peer: Peer, message: Message) -> None:
-        if not {"weights", "optimizer"} & set(message["kinds"]) or (self._first_steps and peer.rank is None):
-            return  # no checkpoint; or an evaluator, or a later stage, that the script has started
+        if not {"weights", "optimizer"} & set(message["kinds"]) or self._too_late(peer):
+            return
         catalog, chosen = self._checkpoints.catalog, self._resume.chosen
         source = catalog.set_with(message["mark"])
         if chosen and any(file.mark == message["mark"] for file in chosen.files):
@@ -90,6 +90,10 @@ class ResumeProof(Watcher):
         self._source = max(self._source or source, source, key=lambda saved: (saved is chosen, saved.step))
         self._checkpoints.base_step = self._source.step
         self._loaders.add(peer.pid)
+
+    def _too_late(self, peer: Peer) -> bool:
+        """Once training has begun, a load is an evaluation or a later stage, and no resume."""
+        return peer in self._first_steps or (bool(self._first_steps) and peer.rank is None)
 
     def _add_unknown(self, peer: Peer, message: Message) -> FileSet:
         """A file that we did not see saved. It is the user's own, so it is taken as good."""

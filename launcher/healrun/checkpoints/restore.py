@@ -26,7 +26,7 @@ def restore(
     def put_back(file: File, path: str) -> None:
         if mark_at(path) != file.mark and (source := disk.locate(file)):
             if os.path.lexists(path):
-                set_aside(path, "is not the checkpoint that was saved there")
+                set_aside(path, TORN if file.replaced else "is not the checkpoint that was saved there")
             disk.put_back(source, path)
 
     later = [s for s in catalog.sets if s.origin != "loaded" and s.step >= (chosen.step if chosen else 0)]

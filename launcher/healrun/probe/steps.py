@@ -134,6 +134,8 @@ def _count_backward(loss: Any) -> None:
         ranks.announce()
     for hook in before_backward:
         hook()
+    if board.counts[board.BACKWARDS] == 1 and not optimizers:
+        _describe(1)  # a script that updates its weights by hand has made its first step by now
     for watch in on_loss:
         watch(loss)
     board.counts[board.BACKWARDS] += 1
@@ -188,6 +190,14 @@ def _count_step(optimizer: Any, closure: Any) -> None:
     if _lead() is None:
         _lead = weakref.ref(optimizer)
     number = board.counts[board.STEPS] + 1
+    _describe(number)
+    for watch in before_step:
+        watch(number)
+    board.counts[board.BATCHES_AT_STEP] = board.counts[board.BATCHES]
+    board.counts[board.STEPS] = number
+
+
+def _describe(number: int) -> None:
     if number == 1:
         for hook in at_first_step:
             hook()
@@ -196,7 +206,3 @@ def _count_step(optimizer: Any, closure: Any) -> None:
         channel.send("step", number=number, awaited=awaited, **(optimizer_state() or {}))
         if awaited:  # an attempt that is not to train ends here, before it can overwrite anything
             channel.await_reply(_SECONDS_TO_AWAIT_VERDICT)
-    for watch in before_step:
-        watch(number)
-    board.counts[board.BATCHES_AT_STEP] = board.counts[board.BATCHES]
-    board.counts[board.STEPS] = number
