@@ -9,6 +9,7 @@ from typing import Any
 from healrun_policies import Cause, Diagnosis, Evidence, Exit, History, Plan, Script
 from healrun_policies.diagnose import diagnose
 
+from ..checkpoints import damage
 from ..checkpoints.proof import ResumeProof
 from ..checkpoints.resume import Resume
 from ..settings import UsageError
@@ -163,7 +164,7 @@ class Attempt:
         return all_ended or diagnose(Evidence(self._exits())).rank is not None
 
     def _saving(self) -> bool:
-        return self._node.checkpoints.being_written(time.monotonic())
+        return self._node.checkpoints.writing.worth_waiting_for(time.monotonic())
 
     def _end(self) -> None:
         node = self._node
@@ -210,15 +211,15 @@ class Attempt:
         diagnosis = self._diagnosis()
         self._proof.conclude()
         node.checkpoints.end_attempt(finished=all(leader.code == 0 for leader in node.processes.leaders))
-        node.loop.run_until(lambda: not node.checkpoints.checking or node.signals.stopped_by)
-        node.loop.run_until(lambda: not node.checkpoints.checking or node.signals.hurry, GRACE)
+        node.loop.run_until(lambda: not node.checkpoints.checker.busy or node.signals.stopped_by)
+        node.loop.run_until(lambda: not node.checkpoints.checker.busy or node.signals.hurry, GRACE)
         return Evidence(
             exits=diagnosis.evidence.exits if diagnosis else self._exits(),
             step=node.checkpoints.base_step + steps,
             trained=steps > 0,
             script=self._probes.script(),
             checkpoints=node.checkpoints.good(),
-            spare_bytes=node.checkpoints.spare_bytes(),
+            spare_bytes=node.checkpoints.spares.releasable_bytes(),
             finding=self._finding,
         )
 
@@ -227,7 +228,7 @@ class Attempt:
             return exit
         path = exit.error.facts["loading"]
         if path not in self._examined:
-            self._examined[path] = self._node.checkpoints.examine(path)
+            self._examined[path] = damage.examine(self._node.checkpoints.catalog, path, self._node.checkpoints.attempt)
         facts = {**exit.error.facts, **self._examined[path]}
         return replace(exit, error=replace(exit.error, facts=facts))
 

@@ -56,7 +56,7 @@ class Progress(Watcher):
 
     def _tick(self, now: float) -> None:
         ranks = self.probes.ranks
-        activity = [rank.activity for rank in ranks], self.node.checkpoints.bytes_written()
+        activity = [rank.activity for rank in ranks], self.node.checkpoints.writing.activity()
         fetching, fed = (any(rank.count(name) for rank in ranks) for name in ("fetching", "batches"))
         self._quiet.tick(now, activity, self.probes.steps, fetching, fed)
 

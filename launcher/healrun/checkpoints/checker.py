@@ -1,0 +1,62 @@
+"""Checks the catalog's files, one at a time and off the loop."""
+
+import threading
+from collections.abc import Callable
+
+from ..probe.files import mark_at
+from . import disk
+from .catalog import GONE, UNREAD, Catalog, File, FileSet
+from .check import flaw_in, flaw_in_companion, stamp_of
+
+Call = Callable[[], None]
+
+
+class Checker:
+    def __init__(self, catalog: Catalog, call_soon: Callable[[Call], None], on_checked: Call) -> None:
+        self.busy = False
+        self._catalog, self._call_soon, self._on_checked = catalog, call_soon, on_checked
+
+    def go_on(self) -> None:
+        if not self.busy and (file := self._catalog.next_to_check()):
+            self.busy = True
+            threading.Thread(target=self._check, args=(file,), daemon=True).start()
+
+    def take_stock(self) -> None:
+        """Once nothing writes any more. What was checked and has not changed since is not read again."""
+        for saved in self._catalog.sets:
+            self._read_companions(saved)
+        for file in self._catalog.files():
+            if file.mark and file.flaw in (None, GONE) and file.checked:
+                stamps = [stamp_of(path) for path in (file.spare, *file.names) if path]
+                if file.stamp is None or file.stamp not in stamps:
+                    file.checked, file.flaw = False, None
+
+    def _read_companions(self, saved: FileSet) -> None:
+        for file in [file for file in saved.files if file.mark == UNREAD]:
+            file.mark, file.stamp = mark_at(file.path), stamp_of(file.path)
+            if saved.sealed and (not file.mark or self._catalog.file_at(file.path) is not file):
+                saved.files.remove(file)  # the script has since done away with it
+            elif not saved.sealed:
+                file.flaw = flaw_in_companion(file.path)
+
+    def _check(self, file: File) -> None:
+        flaw, stamp = None, None
+        try:
+            flaw, stamp = _inspect(file)
+        finally:
+            self._call_soon(lambda: self._checked(file, flaw, stamp))
+
+    def _checked(self, file: File, flaw: str | None, stamp: tuple[int, int] | None) -> None:
+        self.busy = False
+        if flaw != GONE or not disk.locate(file):  # else it was on the move, and gets another turn
+            file.checked, file.flaw, file.stamp = True, flaw, stamp
+        self._on_checked()
+
+
+def _inspect(file: File) -> tuple[str | None, tuple[int, int] | None]:
+    path = disk.locate(file)
+    if not path:
+        return GONE, None
+    stamp = stamp_of(path)
+    flaw = None if file.companion else flaw_in(path, saved_whole=True)
+    return GONE if flaw and mark_at(path) != file.mark else flaw, stamp

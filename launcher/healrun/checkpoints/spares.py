@@ -1,0 +1,82 @@
+"""Takes charge of the spares that the probe makes, and releases each once it is no longer needed."""
+
+import os
+from collections.abc import Callable
+
+from ..probe.files import hidden_folder, mark_at
+from . import disk
+from .catalog import GONE, SPARES_KEPT, UNREAD, Catalog, File, FileSet
+from .check import stamp_of
+
+
+class Spares:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._kept, self._given_back = SPARES_KEPT, 0
+        self._folders: set[str] = set()
+
+    def adopt(self, path: str, mark: str, spare: str, replaced: bool) -> None:
+        """A spare that was made as the script overwrote or removed its file."""
+        if (companion := self._catalog.file_at(path)) and companion.mark == UNREAD:
+            companion.mark, companion.stamp = mark, stamp_of(spare)
+        for file in self._catalog.files():
+            if file.mark != mark:
+                continue
+            file.replaced |= replaced and file.path == path
+            if not file.spare or not os.path.exists(file.spare):
+                file.spare = spare
+            if file.flaw == GONE:  # it was looked for in the moment of its move
+                file.flaw, file.checked = None, False
+        if not any(file.spare == spare for file in self._catalog.files()):
+            self._release(spare)
+
+    def begin_attempt(self, kept: int | None) -> None:
+        self._kept, self._given_back = kept or SPARES_KEPT, 0
+        if kept:
+            self.prune()
+
+    def prune(self) -> None:
+        short = self._space_is_short()
+        if short:  # perhaps too late for a save that has begun, which is then worth another try
+            self._given_back = self.releasable_bytes()
+        needed = {file.spare for file in self._catalog.needs_spare(1 if short else self._kept)}
+        self._release_where(lambda file: file.spare not in needed)
+
+    def releasable_bytes(self) -> int:
+        """The space that comes free, or came in this attempt, when only the best checkpoint keeps its spares."""
+        needed = self._catalog.needs_spare(1)
+        extra = [file for file in self._catalog.files() if file.spare and file not in needed]
+        return self._given_back + sum(file.size for file in extra if mark_at(file.path) != file.mark)
+
+    def end_job(self, keep_only_copies: bool) -> None:
+        # A second link to a file that is in place would only keep its space taken once the user deletes it.
+        self._release_where(lambda file: not keep_only_copies or mark_at(file.path) == file.mark)
+        for folder in self._folders:
+            disk.remove_if_empty(folder)
+
+    def _release_where(self, unneeded: Callable[[File], bool]) -> None:
+        # What we found on the disk belongs to an earlier job.
+        for file in (file for saved in self._catalog.sets if saved.origin != "found" for file in saved.files):
+            if file.spare and unneeded(file):
+                self._release(file.spare)
+                file.spare = None
+
+    def _release(self, spare: str) -> None:
+        disk.release(spare)
+        self._folders.add(os.path.dirname(spare))
+
+    def _space_is_short(self) -> bool:
+        """Whether our fallback could be what makes the script's next save fail."""
+        files = [file for saved in self._catalog.candidates()[:1] for file in saved.sound_files]
+        return bool(files) and disk.free_space(files[0].path) < 1.2 * sum(file.size for file in files)
+
+
+def pin(saved: FileSet, job: str) -> str:
+    """Keep a checkpoint for good, and return where. It must be in place."""
+    main, files = saved.path_for(), saved.sound_files
+    folder = os.path.join(hidden_folder(files[0].path, job), f"pinned-{saved.step}")
+    root = os.path.commonpath([os.path.dirname(main), *(os.path.dirname(file.path) for file in files)])
+    for file in files:
+        if not os.path.exists(target := os.path.join(folder, os.path.relpath(file.path, root))):
+            disk.put_back(file.path, target)
+    return os.path.join(folder, os.path.relpath(main, root))
