@@ -32,6 +32,7 @@ class Batching:
     can_set_batch: bool
     can_set_accumulation: bool
     batch_is_global: bool  # the script divides its option by the number of ranks
+    learning_rate: float | None = None  # as first set; a script may derive it from its batch option
 
     @property
     def global_batch(self) -> int:
@@ -40,14 +41,15 @@ class Batching:
     def on(self, world_size: int) -> "Batching":
         """What the same command would give on another number of ranks."""
         batch = self.batch and (self.batch * self.world_size // world_size if self.batch_is_global else self.batch)
-        return replace(self, world_size=world_size, batch=batch)
+        return replace(self, world_size=world_size, batch=batch, learning_rate=None)  # it may go by the ranks
 
     def overrides(self, world_size: int, batch: int, accumulation: int) -> dict[str, Any]:
         """What to set for these sizes, and what the probe should then see."""
         settings = {"batch": batch * (world_size if self.batch_is_global else 1)} if self.can_set_batch else {}
         if self.can_set_accumulation:
             settings["accumulation"] = accumulation
-        return {**settings, "expect": {"batch_size": batch if self.batch else None, "accumulation": accumulation}}
+        expect = {"batch_size": self.batch and batch, "accumulation": accumulation, "learning_rate": self.learning_rate}
+        return {**settings, "expect": expect}
 
 
 def find_option(script: Script, role: str) -> Option | None:
@@ -77,13 +79,14 @@ def batching(script: Script, plan: Plan, history: History) -> Batching:
         can_set_batch=trusted and fits and bool(seen or given),
         can_set_accumulation=trusted and accumulation is not None,
         batch_is_global=is_global and fits,
+        learning_rate=plan.overrides.get("expect", {}).get("learning_rate") or script.facts.get("learning_rate"),
     )
 
 
-def undo_rebatch(plan: Plan, history: History) -> list[Remedy]:
+def undo_rebatch(plan: Plan) -> list[Remedy]:
     """For when the script did not take a batch remedy as expected. Its options are not used again."""
-    applied = [remedy.name for remedy in history.recent[-1].remedies if "expect" in remedy.overrides]
-    remedies = [undo(name) for name in applied]
+    applied = [remedy.name for remedy in plan.remedies if "expect" in remedy.overrides][-1:]
+    remedies = [replace(undo(name), overrides={"roll_back": "attempt"}) for name in applied]
     if applied == ["lower_batch"]:
         return remedies
     remedies.append(Remedy(DISTRUST, Grade.EXACT, "the script's batch options do not act as named", lasting=False))
@@ -95,7 +98,7 @@ def undo_rebatch(plan: Plan, history: History) -> list[Remedy]:
 
 def unmet_expectation(plan: Plan, facts: Mapping[str, Any]) -> str | None:
     for name, expected in plan.overrides["expect"].items():
-        if expected and facts.get(name) not in (None, expected):
+        if expected and facts.get(name) is not None and not math.isclose(facts[name], expected):
             return f"the {name.replace('_', ' ')} is {facts[name]}, not {expected}"
     return None
 

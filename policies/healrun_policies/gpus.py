@@ -103,7 +103,9 @@ def follows_the_gpu(diagnosis: Diagnosis, history: History) -> str | None:
         facts = failure.diagnosis.facts
         if xids and facts.get("gpu") == diagnosis.facts["gpu"] and facts.get("xids"):
             return f"Xid {min(xids)} came with a second failure"
-    repeated = history.repeats(diagnosis.cause) >= 2 and history.recently("swap_gpus")
+    others = {f.diagnosis.facts.get("gpu") for f in history.recent if f.diagnosis.cause == diagnosis.cause}
+    only_there = others <= {diagnosis.facts.get("gpu"), None}
+    repeated = history.repeats(diagnosis.cause) >= 2 and history.recently("swap_gpus") and only_there
     before = next((d.rank for d in streak if d.rank != diagnosis.rank), None)
     if diagnosis.cause in SUSPECT_CAUSES and before is not None and (repeated or len(streak) >= _STREAK_WITH_PROGRESS):
         return f"{diagnosis.cause} followed it from rank {before} to rank {diagnosis.rank}"
@@ -140,5 +142,5 @@ def avoid_at_start(given: Sequence[str], unfit: Sequence[str], ranks: int, may_r
     if not len(fit) < ranks <= len(given):
         return [exclude]
     # How to keep the global batch is unknown until the script has run. So it runs, but not through its first step.
-    scout = Remedy("scout", Grade.EXACT, "", overrides={"scout": True, "world_size": len(fit)}, lasting=False)
+    scout = Remedy("scout", Grade.EXACT, "", overrides={"scout": True, "world_size": len(fit)})
     return [exclude, scout] if may_restart else []

@@ -139,8 +139,8 @@ def _waits(view: RankView, views: Sequence[RankView]) -> bool:
         return False
     if stacks.collective_call(view.stack):  # the recorders miss gloo's send and recv
         return True
-    if view.pending is not None:
-        return bool(view.pending)
+    if view.pending:
+        return True
     for name, (enqueued, completed) in view.groups.items():
         # Old torch counts only what was enqueued: a rank that is ahead of another is waiting for it.
         behind = [other.groups[name][0] for other in views if name in other.groups]

@@ -164,6 +164,15 @@ ECHOES = frozenset({Cause.NETWORK, Cause.HANG, Cause.RENDEZVOUS})
 
 # Exceptions whose message is a name of the user's choosing, whatever words that name holds.
 _NAMES_SOMETHING = re.compile(r"(Key|Attribute|Name|ModuleNotFound|FileNotFound|Syntax|UnboundLocal)Error\b")
+_TRANSIENT = re.compile(
+    r"^[\w.]*(OSError|IOError|Timeout\w*|Connection\w*|HTTP\w*Error|URLError|SSLError|CommError|gaierror"
+    r"|BrokenPipeError|BlockingIOError|FileExistsError|IncompleteRead|EOFError)\b"
+    r"|(?i:timed out|temporar(y|ily)|try again|stale file handle|too many requests)"
+)
+
+
+def may_be_transient(error: str) -> bool:
+    return bool(_TRANSIENT.search(error))
 
 
 def match(text: str) -> Cause | None:

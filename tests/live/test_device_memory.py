@@ -6,12 +6,15 @@ from harness import ACCUMULATES, TORCHRUN
 
 # The bytes saved for backward are measured, and going over BUDGET raises what CUDA would.
 BUDGETED = """
+    import random
+    random.seed(0)
     class Block(nn.Module):
         def __init__(self, norm):
             super().__init__()
             self.layers = nn.Sequential(nn.Linear(16, 256), norm, nn.Tanh(), nn.Linear(256, 16))
         def forward(self, x, scale=1):
-            return x + 0.1 * scale * self.layers(x)
+            jitter = random.random() if os.getenv("STATEFUL") else 1
+            return x + 0.1 * scale * self.layers(jitter * x)
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
@@ -89,6 +92,17 @@ def test_an_accumulation_option_that_does_nothing_is_caught_and_the_loaders_batc
     assert [remedies[0] for remedies in job.remedies] == ["split_batch", "undo_split_batch", "lower_batch"]
     assert job.says("the accumulation is 1, not 2") and job.says("THE EXPERIMENT WAS ALTERED by lower_batch")
     assert job.result["batch_size"] == 8
+
+
+def test_a_split_that_moves_the_learning_rate_is_undone_with_what_it_saved(train):
+    scales = """
+        plain_sgd = torch.optim.SGD
+        torch.optim.SGD = lambda weights, lr, momentum: plain_sgd(weights, lr * args.batch_size / 16, momentum)
+        def after_epoch(): time.sleep(600 * (args.batch_size == 8))
+    """
+    job = train(ACCUMULATES, scales, TOO_BIG_ABOVE_8, args="--batch-size 16", flags="--strict").fails()
+    assert job.says("the learning rate is 0.025, not 0.05")
+    assert job.report["checkpoint"] is None and not list(job.out.glob("*.pt"))
 
 
 def test_settings_that_are_no_argparse_options_are_reached_through_templates(train, clean):

@@ -110,6 +110,14 @@ def test_the_given_set_is_only_ever_narrowed(run, gpus, given, state, shown):
     assert job.processes() == []
 
 
+def test_a_gpu_that_the_job_may_not_open_is_not_counted(run, gpus):
+    assert "among 2" in run(SHOW, "--nproc-per-node gpu", env=gpus(3, "denied 0 1", visible=False)).succeeds().console
+
+
+def test_strict_stops_a_script_whose_own_ranks_would_be_fewer_for_an_unfit_gpu(run, gpus):
+    assert run(SPAWNER, "--strict", env=gpus(3, "remap 0 1")).fails().says("has lowered its global batch")
+
+
 def test_exclusion_holds_against_a_shell_wrapper(start, gpus, tmp_path):
     write(tmp_path / "show.py", SHOW)
     job = start(f"--no-python env CUDA_VISIBLE_DEVICES=0,1 {sys.executable} show.py", env=gpus(3, "remap 0 1"))

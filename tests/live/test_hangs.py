@@ -148,6 +148,20 @@ HONEST_WAITS = {
         def in_forward(output): return compiled(output) if step == 9 else output
     """,
     "a child at work": in_dataset("""subprocess.run(["timeout", "5", "sh", "-c", "while :; do :; done"])"""),
+    "a sampler that is one long forward pass": """
+        class Sampler(nn.Module):
+            def forward(self):
+                for _ in range(120):
+                    net(loader.dataset.x)
+        def in_forward(output):
+            spin(0 if net.training else 0.1)
+            return output
+        def after_epoch():
+            if epoch == 1:
+                net.eval()
+                Sampler()()
+                net.train()
+    """,
     "a download": """
         import socket
         def trickle(line):

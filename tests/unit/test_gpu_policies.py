@@ -1,3 +1,4 @@
+import copy
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from healrun.gpus.quarantine import DURATION, Quarantine
 from healrun.gpus.self_test import self_test
 from healrun_policies import Option, Plan
 from healrun_policies.device_memory import read_figures
-from healrun_policies.gpus import Reading, flaw_in, follows_the_gpu, visible
+from healrun_policies.gpus import Reading, avoid_at_start, flaw_in, follows_the_gpu, visible
 from ladders import MID_RUN, Story, failure
 
 ON_TWO_GPUS = replace(MID_RUN, gpus=("A", "B"))
@@ -38,6 +39,21 @@ def test_a_gpu_that_fails_now_and_then_needs_a_longer_streak():
     assert not follows_the_gpu(on("B", 0), story.history.after_progress())
     story.after(on("B", 0), progress=True)
     assert follows_the_gpu(on("B", 0), story.history.after_progress())
+
+
+def test_a_fault_that_has_struck_both_gpus_blames_neither():
+    story = Story()
+    story.after(on("B", 1))
+    story.after(on("A", 0))
+    assert not follows_the_gpu(on("A", 1), story.history)
+
+
+def test_the_smaller_world_for_scouting_outlasts_an_unrelated_failure():
+    story = Story(Plan(4).apply(avoid_at_start("ABCD", "B", 4, may_restart=True)))
+    story.after(failure("killed"))
+    assert (story.plan.world_size, "scout" in story.plan.overrides) == (3, True)
+    story.after(failure("gpu_fault", evidence=replace(MID_RUN, gpus=tuple("ACD")), scouted=True, planned=True))
+    assert (story.plan.world_size, "scout" in story.plan.overrides) == (3, False)
 
 
 def test_an_errors_text_alone_excludes_no_gpu():
@@ -125,6 +141,7 @@ def test_a_crowded_gpu_is_left_for_a_spare():
 def test_a_remedy_for_memory_that_breaks_the_script_is_undone_and_the_ladder_goes_on():
     story, oom = Story(), failure("device_oom", blocks=4, seen={"batch_size": 8})
     assert story.after(oom) == "recompute_blocks+resume"
+    assert copy.copy(story).after(failure("user_error", error="OSError: [Errno 5]")) == "resume"
     assert story.after(failure("user_error", error="CheckpointError")) == "undo_recompute_blocks+resume"
     assert story.after(oom) == "lower_batch+resume"
 

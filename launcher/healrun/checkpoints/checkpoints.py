@@ -139,10 +139,15 @@ class Checkpoints:
         self._best_before = best
         return True
 
-    def restore(self, roll_back: bool = False, spares: int | None = None) -> Checkpoint | None:
+    def restore(self, roll_back: str | None = None, spares: int | None = None) -> Checkpoint | None:
         """Choose the checkpoint for the next attempt, and put it in place."""
-        if roll_back and self.catalog.good():
-            self.catalog.good()[0].flaw = "led to NaN twice"
+        good = self.catalog.good()
+        if roll_back == "checkpoint" and good:
+            good[0].flaw = "led to NaN twice"
+        if roll_back == "attempt" and (not self.chosen or self.chosen in good):  # never at the cost of all the work
+            for saved in self.catalog.sets:
+                if saved.attempt == self.attempt and saved.origin == "saved":
+                    saved.flaw = "was trained with the wrong batch"
         self.spares.begin_attempt(spares)
         self.chosen = self._put_in_place()
         self.attempt, self.base_step = self.attempt + 1, 0

@@ -112,12 +112,14 @@ def main() -> None:
     pynvml.nvmlInit()
     events = _attempt(pynvml.nvmlEventSetCreate)
     devices = [Device(index, events) for index in range(pynvml.nvmlDeviceGetCount())]
+    # CUDA does not count a GPU that we have no permission to open.
+    seen = [device for device in devices if device.handle is not None or device.identity["lost"]]
     answered, due = 0, 0.0
     while True:
         with contextlib.suppress(queue.Empty):
             answered, due = requests.get(timeout=0.5), 0.0
         if _take_xids(events, devices) or time.monotonic() >= due:
-            print(json.dumps({"answered": answered, "gpus": [device.read() for device in devices]}), flush=True)
+            print(json.dumps({"answered": answered, "gpus": [device.read() for device in seen]}), flush=True)
             due = time.monotonic() + _SECONDS_BETWEEN_READINGS
 
 

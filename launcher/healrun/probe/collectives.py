@@ -32,18 +32,19 @@ def status() -> dict[str, list[Any]]:
     return groups or _sequence_numbers()
 
 
-def pending(certain_hang: bool) -> list[dict[str, Any]] | None:
-    """The collectives that have not finished, oldest first; None if they cannot be listed."""
-    found = None
-    for reader, safe in _RECORDERS.values():
-        if not _read(reader, entries=False).get("pg_status"):
-            continue
-        if not (safe or certain_hang):
-            return None
-        entries = _read(reader, entries=True).get("entries", ())
-        # gloo leaves finished entries in the state "scheduled".
-        found = (found or []) + [e for e in entries if not e.get("retired") and e.get("state") != "completed"]
-    return found and [_describe(entry) for entry in found[:_MOST_PENDING]]
+def pending(groups: dict[str, list[Any]], certain_hang: bool) -> list[dict[str, Any]]:
+    """The collectives that have not finished, oldest first, as far as they can be listed. It corrects `groups`."""
+    found = []
+    for backend, (reader, safe) in _RECORDERS.items():
+        own = [counts for name, counts in groups.items() if name.startswith(f"{backend}:")]
+        if own and (safe or certain_hang):
+            # gloo leaves finished entries in the state "scheduled".
+            entries = _read(reader, entries=True).get("entries", ())
+            unfinished = [e for e in entries if not e.get("retired") and e.get("state") != "completed"]
+            found += unfinished
+            for counts in () if unfinished else own:
+                counts[1] = counts[0]  # the last to complete need not be the last that was enqueued
+    return [_describe(entry) for entry in found[:_MOST_PENDING]]
 
 
 def _describe(entry: dict[str, Any]) -> dict[str, Any]:

@@ -99,23 +99,27 @@ class _Heart:
     def _count_forward(self) -> None:
         """Counts forward passes by sampling, since a hook on every module would slow each step.
 
-        The outermost module call gets a mark, in a flag that matters only to a debugger stepping through it.
-        A call without the mark is a new one.
+        A module call gets a mark, in a flag that matters only to a debugger stepping through it, and a call without
+        the mark is a new one. In training only the outermost call counts, so that a loop inside it is no progress.
+        In evaluation the innermost does, since a sampler or a beam search may be one long call.
         """
-        frame, outermost = stacks.current_frames().get(self._main), None
+        frame, calls = stacks.current_frames().get(self._main), []
         while frame:
             if frame.f_code.co_name == "_call_impl":
-                outermost = frame
+                calls.append(frame)
             frame = frame.f_back
-        if outermost and outermost.f_trace_lines and not outermost.f_trace:
-            outermost.f_trace_lines = False
+        if not calls:
+            return
+        call = calls[-1] if getattr(calls[0].f_locals.get("self"), "training", True) else calls[0]
+        if call.f_trace_lines and not call.f_trace:
+            call.f_trace_lines = False
             board.counts[board.FORWARDS] += 1
 
     def _describe(self, asked: int, groups: Any) -> None:
         frames = stacks.current_frames()
         main = stacks.describe(frames.pop(self._main, None))
         others = [stack[:40] for stack in map(stacks.describe, frames.values()) if stack][:_MOST_THREADS]
-        pending = _pending(certain_hang=bool(board.counts[board.HUNG]))
+        pending = _pending(groups, certain_hang=bool(board.counts[board.HUNG]))
         channel.send("description", asked=asked, stacks=[main, *others], groups=groups, pending=pending)
 
 

@@ -14,6 +14,7 @@ from .plan import OVERRIDES
 after_batch: list[Callable[[], None]] = []
 _batch_cap: int | None = OVERRIDES.get("batch_cap")
 _most = {"workers": 0, "prefetch": 0}
+_sizes_in_training: set[int | None] = set()
 _batch_size: int | None = None  # of the loader that yielded last
 
 
@@ -89,6 +90,8 @@ def _count(iterator: Any) -> None:
     _batch_size = size if isinstance(size, int) else None
     if not steps.trained() and sys.modules["torch"].is_grad_enabled():
         channel.fact("batch_size", _batch_size)
+        _sizes_in_training.add(_batch_size)
+        channel.fact("mixed_batches", len(_sizes_in_training) > 1)
     for hook in after_batch:
         hook()
 

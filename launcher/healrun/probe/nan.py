@@ -111,6 +111,9 @@ def _look_behind_error(error: BaseException | None, frames: list[Any]) -> None:
         return
     if _GPU_MAY_BE_STUCK.search(str(error)[:2000]):
         return
+    if weights.with_nan(steps.trained_weights()):  # so it began in an earlier step, and perhaps on another rank
+        channel.send("nan_behind_error", what="NaN weights")
+        return
     for frame in reversed(frames):
         if is_users_code(frame.f_code.co_filename) or frame is frames[-1]:
             for name, value in list(frame.f_locals.items()):
@@ -118,8 +121,6 @@ def _look_behind_error(error: BaseException | None, frames: list[Any]) -> None:
                     channel.send("bad_loss", step=steps.position())
                     channel.send("nan_behind_error", what=f"NaN in `{name}`")
                     return
-    if weights.with_nan(steps.trained_weights()):
-        channel.send("nan_behind_error", what="NaN weights")
 
 
 def _outputs_in(value: Any, depth: int = 0) -> list[Any]:

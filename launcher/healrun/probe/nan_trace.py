@@ -10,6 +10,7 @@ from typing import Any
 
 from . import channel, loaders, steps, weights
 from .hooks import guarded
+from .late import capturing
 from .plan import OVERRIDES, PLAN
 
 _STEPS_EITHER_SIDE = 30
@@ -45,7 +46,7 @@ def _after_module(module: Any, inputs: Any, output: Any) -> None:
 
 @guarded
 def _check_module(module: Any, inputs: Any, output: Any) -> None:
-    if _found_at != steps.position() and weights.with_nan(_tensors(output)):
+    if _found_at != steps.position() and not capturing() and weights.with_nan(_tensors(output)):
         name = next((name for name, part in _outermost_module(module).named_modules() if part is module), "")
         label = f"{name} ({type(module).__name__})" if name else type(module).__name__
         _report(f"the {'input' if weights.with_nan(_tensors(inputs)) else 'output'} of {label}")
@@ -53,7 +54,7 @@ def _check_module(module: Any, inputs: Any, output: Any) -> None:
 
 @guarded
 def _after_gradient(weight: Any, gradient: Any) -> None:
-    if _found_at != steps.position() and weights.with_nan([gradient]):
+    if _found_at != steps.position() and not capturing() and weights.with_nan([gradient]):
         _report(f"the gradient of {weights.names.get(id(weight), 'a parameter')}")
 
 

@@ -74,27 +74,41 @@ def _forward(real: Any, block: Any, /, *args: Any, **kwargs: Any) -> Any:
         for name, buffer in part._buffers.items()
         if buffer is not None and buffer.numel() <= _LARGEST_STATISTIC
     ]
+    draws = _random_state()
     runs: list[None] = []
 
-    def run(*inputs: Any) -> Any:
+    def run(_: Any, *inputs: Any) -> Any:
         runs.append(None)
-        with _buffers(before if len(runs) > 1 else []):
+        with _as_before(before, draws) if len(runs) > 1 else contextlib.nullcontext():
             return real(block, *inputs, **kwargs)
 
-    return importlib.import_module("torch.utils.checkpoint").checkpoint(run, *args, use_reentrant=False)
+    # torch replays the random draws only of devices that it sees among the positional arguments.
+    on_device = next(block.parameters(), None)
+    return importlib.import_module("torch.utils.checkpoint").checkpoint(run, on_device, *args, use_reentrant=False)
+
+
+def _random_state() -> list[tuple[Any, Any]]:
+    """Of the generators that torch does not replay, as pairs of a setter and its argument."""
+    python, numpy = sys.modules.get("random"), sys.modules.get("numpy.random")
+    states = [(python.setstate, python.getstate())] if python else []
+    return [*states, (numpy.set_state, numpy.get_state())] if numpy else states
 
 
 @contextlib.contextmanager
-def _buffers(stand_ins: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    """The second run works on copies, so that BatchNorm's statistics move once and not twice."""
-    originals = [(part, name, part._buffers[name]) for part, name, _ in stand_ins]
-    for part, name, buffer in stand_ins:
+def _as_before(buffers: list[tuple[Any, str, Any]], draws: list[tuple[Any, Any]]) -> Iterator[None]:
+    """The second run repeats the first one's draws, and works on copies so that BatchNorm's statistics move once."""
+    originals, later = [(part, name, part._buffers[name]) for part, name, _ in buffers], _random_state()
+    for part, name, buffer in buffers:
         part._buffers[name] = buffer.clone()
+    for put, state in draws:
+        put(state)
     try:
         yield
     finally:
         for part, name, buffer in originals:
             part._buffers[name] = buffer
+        for put, state in later:
+            put(state)
 
 
 @guarded

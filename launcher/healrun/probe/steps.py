@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 from . import board, channel, hooks, ranks, weights
 from .hooks import guarded, on_import, patch
+from .late import capturing
 from .plan import OVERRIDES, PLAN
 
 # The first update after a resume has the checkpoint's learning rate; a scheduler that was reset shows in the second.
@@ -97,7 +98,7 @@ def _keep_out_of_graphs(_: Any) -> None:
 def optimizer_state() -> dict[str, Any]:
     """The learning rate, whether there is momentum or the like, and a fingerprint of the weights."""
     optimizer = _lead()
-    if optimizer is None:
+    if optimizer is None or capturing():
         return {}
     rate = optimizer.param_groups[0].get("lr")
     return {
@@ -154,6 +155,8 @@ def _patch_optimizers(module: Any) -> None:
 
 @guarded
 def _adopt(optimizer: Any, hooked: bool) -> None:
+    if not optimizers and isinstance(rate := optimizer.param_groups[0].get("lr"), float):
+        channel.fact("learning_rate", rate)
     optimizers[optimizer] = None
     if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
         channel.fact("sharded", True)

@@ -37,10 +37,8 @@ class Job:
 
     def _heal(self) -> int:
         node, story = self._node, self._story
-        plan, history = (
-            node.gpus.first_plan(Plan(node.settings.ranks), node.settings.limits.max_restarts != 0),
-            History(),
-        )
+        history = History()
+        plan = node.gpus.first_plan(Plan(node.settings.ranks), may_restart=not node.settings.limits.spent(history))
         while not node.signals.stopped_by:
             story.attempt_begins(history.restarts + 1, plan)
             attempt = Attempt(node, plan, history, self._script)
@@ -86,7 +84,7 @@ class Job:
 
     def _apply(self, decision: Decision, plan: Plan) -> Plan:
         checkpoints, plan = self._node.checkpoints, plan.apply(decision.remedies)
-        checkpoint = checkpoints.restore(plan.overrides.get("roll_back", False), plan.overrides.get("spares"))
+        checkpoint = checkpoints.restore(plan.overrides.get("roll_back"), plan.overrides.get("spares"))
         altering = any(remedy.grade == Grade.ALTERING for remedy in decision.remedies)
         self._story.decision(decision, checkpoint, pinned=checkpoints.pin() if altering else None)
         return replace(plan, checkpoint=checkpoint)

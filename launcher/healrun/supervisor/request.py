@@ -39,8 +39,10 @@ def named_options(templates: Mapping[str, Template], args: Sequence[str], script
     named: dict[str, Option | None] = {}
     offer = script.facts.get("adapter_split")
     if offer and not templates and not (offer["second_choice"] and find_option(script, "accumulation")):
+        # One cap on loaders of different sizes would change their ratio.
+        possible = offer["possible"] and not script.facts.get("mixed_batches")
         for role in "batch", "accumulation":
-            named[role] = Option("", "", "int", offer[role]) if offer["possible"] else None
+            named[role] = Option("", "", "int", offer[role]) if possible else None
     for role, template in templates.items():
         parsed = next((o for o in script.options if o.flag == template.words[0].partition("=")[0]), None)
         value = parsed.value if parsed else template.number_in(args, os.environ)

@@ -13,8 +13,7 @@ _STEPS_TO_BE_SURE = 4  # a GradScaler skips some of the first steps, which looks
 class Effects(Watcher):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        applied = scene.history.recent[-1].remedies if scene.history.recent else ()
-        self._done = not any("expect" in remedy.overrides for remedy in applied)
+        self._done = "expect" not in scene.plan.overrides
 
     def look(self, now: float) -> Diagnosis | None:
         if self._done or self.probes.steps < _STEPS_TO_BE_SURE:
@@ -25,7 +24,10 @@ class Effects(Watcher):
         if not unmet:
             return None
         # The failure that called for the remedy still stands, so its ladder is asked again.
-        cured = self.scene.history.recent[-1].diagnosis
+        failures = [f for f in self.scene.history.earlier if any("expect" in r.overrides for r in f.remedies)]
+        if not failures:
+            return None  # it has held for a hundred attempts
+        cured = failures[-1].diagnosis
         summary = f"the last remedy did not take effect as graded: {unmet}"
         facts = {**cured.facts, "misgraded": unmet, "planned": True}
         facts.pop("proof", None)

@@ -14,6 +14,7 @@ class GpuHealth(Watcher):
         super().__init__(scene)
         self._gpus = self.node.gpus
         self._next_look = 0.0
+        self._counts_its_gpus = False
         self._at_first_step: set[Peer] = set()
 
     def hear(self, peer: Peer, message: Message) -> None:
@@ -21,12 +22,27 @@ class GpuHealth(Watcher):
             self._gpus.note_device(peer, message, self.scene.plan)
         elif message["kind"] == "step":
             self._at_first_step.add(peer)
+        elif message["kind"] == "rank" and "gpus_seen" not in self.scene.plan.overrides:
+            shown = len(self.scene.plan.overrides.get("devices", ()))
+            self._counts_its_gpus |= self.scene.plan.world_size < shown == peer.world_size
+
+    def last_look(self) -> None:
+        plan = self.scene.plan
+        if "scout" in plan.overrides:
+            self.node.warn(
+                f"the job ran on {plan.world_size} of its {plan.ranks_asked_for} ranks, for lack of fit GPUs"
+            )
 
     def look(self, now: float) -> Diagnosis | None:
         if "scout" in self.scene.plan.overrides and self._at_first_step:
             self.probes.drain()
             summary = "it ran only to show the script's batch, since there are fewer fit GPUs than ranks"
             return Diagnosis(Cause.GPU_FAULT, None, summary, facts={"planned": True, "scouted": True})
+        if self._counts_its_gpus:
+            summary = "the script starts a rank for each GPU, so leaving one out has lowered its global batch"
+            if self.node.settings.limits.strict:
+                return Diagnosis(Cause.GPU_FAULT, None, summary, facts={"planned": True, "forbidden": True})
+            self.node.warn(f"THE EXPERIMENT WAS ALTERED: {summary}")
         if now < self._next_look:
             return None
         self._next_look = now + _SECONDS_BETWEEN_LOOKS

@@ -7,12 +7,15 @@ from healrun_policies import Cause, Diagnosis
 from ..supervisor.probes import Message, Peer
 from .watcher import Scene, Watcher
 
+_SECONDS_FOR_ALL_TO_SPEAK = 10.0
+
 
 class NonFinite(Watcher):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._bad: dict[int, tuple[int, str]] = {}  # by rank: the step of its first bad value, and where that was
         self._verdict: str | None = None
+        self._agreed: dict[Peer, float] = {}  # the ranks that have reached that verdict, and when
         self._behind_error: dict[int, str] = {}
 
     def hear(self, peer: Peer, message: Message) -> None:
@@ -24,17 +27,21 @@ class NonFinite(Watcher):
                 self._bad = {rank: bad for rank, bad in self._bad.items() if bad[0] >= message["step"]}
             case "non_finite":
                 self._verdict = self._verdict or message["what"]
+                self._agreed.setdefault(peer, message["at"])
             case "nan_behind_error":
                 self._behind_error[rank] = message["what"]
 
     def look(self, now: float) -> Diagnosis | None:
         if not self._verdict:
             return None
-        self.probes.drain()
+        # Until every rank has spoken, the first to do so would look like the origin.
+        silent = set(self.probes.living_ranks) - set(self._agreed)
+        if silent and now < min(self._agreed.values()) + _SECONDS_FOR_ALL_TO_SPEAK:
+            return None
         return self.scene.unless_last_attempt(self._blame(Diagnosis(Cause.NON_FINITE, None, self._verdict)))
 
     def last_look(self) -> Diagnosis | None:
-        return self.look(0)
+        return self.look(float("inf"))
 
     def revise(self, diagnosis: Diagnosis) -> Diagnosis:
         if "began_at" in diagnosis.facts:
@@ -57,7 +64,8 @@ class NonFinite(Watcher):
         origins = sorted(rank for rank, (step, _) in self._bad.items() if step == first)
         facts = {**diagnosis.facts, "began_at": self.node.checkpoints.base_step + first}
         if not origins:
-            return replace(diagnosis, facts=facts)
+            shared = "NaN weights" in self._behind_error.values() and len(self.probes.ranks) > 1
+            return replace(diagnosis, rank=None if shared else diagnosis.rank, facts=facts)
         facts["first_in"] = self._bad[origins[0]][1]
         rank = origins[0] if len(origins) == 1 else None
         where = f", in {facts['first_in']}" if facts["first_in"] else ""

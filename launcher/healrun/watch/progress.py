@@ -86,7 +86,10 @@ class Progress(Watcher):
         closer = {view.rank: view for view in examine(loop, self.probes, before, certain_hang=True)}
         views = [view.completed_by(closer.get(view.rank)) for view in views]
         final = judge(views, quiet, self.node.checkpoints.base_step + self.probes.steps, self.scene.history, sure=True)
-        return final if isinstance(final, Diagnosis) else verdict
+        if isinstance(final, Diagnosis):
+            return final
+        quiet.excuse()
+        return None
 
     def _explain_timeout(self) -> Diagnosis | None:
         victims = {rank.rank for rank in self.probes.ranks if _timed_out(rank) or rank.gone_at}

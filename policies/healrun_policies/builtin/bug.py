@@ -1,18 +1,12 @@
 """A bug in the script or its settings. A restart cannot cure it, so at most one is spent on making sure."""
 
-import re
-
 from ..causes import Cause
 from ..evidence import Diagnosis
 from ..history import History
 from ..plan import Grade, Plan, Remedy
 from ..policy import Ladder, Stop, cures, resume
+from ..signatures import may_be_transient
 
-_TRANSIENT = re.compile(
-    r"^[\w.]*(OSError|IOError|Timeout\w*|Connection\w*|HTTP\w*Error|URLError|SSLError|CommError|gaierror"
-    r"|BrokenPipeError|BlockingIOError|FileExistsError|IncompleteRead|EOFError)\b"
-    r"|(?i:timed out|temporar(y|ily)|try again|stale file handle|too many requests)"
-)
 TRUST_OWN_CHECKPOINTS = Remedy(
     "trust_own_checkpoints",
     Grade.EXACT,
@@ -33,7 +27,7 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
         yield Stop("going on would throw the job's work away", diagnosis.facts["not_resumed"])
     elif any(_same_bug(failure.diagnosis, diagnosis) for failure in history.recent):
         yield Stop("the same error came back, so it is a bug that no restart will cure", fix)
-    elif not diagnosis.evidence.trained and not _TRANSIENT.search(error):
+    elif not diagnosis.evidence.trained and not may_be_transient(error):
         yield Stop("it failed before its first step, and would fail the same way again", fix)
     elif history.repeats(diagnosis.cause) >= 2:
         yield Stop("it keeps failing, with no new checkpoint in between", fix)

@@ -1,5 +1,7 @@
 """A GPU ran out of memory."""
 
+import re
+
 from ..batch import Batching, batching, undo_rebatch
 from ..causes import Cause
 from ..device_memory import Figures, read_figures
@@ -8,10 +10,12 @@ from ..gpus import arrange
 from ..history import History
 from ..plan import Grade, Plan, Remedy
 from ..policy import Ladder, Stop, cures, resume, undo
+from ..signatures import may_be_transient
 from ..units import size
 
 _SECONDS_FOR_OTHERS_TO_LEAVE = 10.0
 _MAY_BREAK_A_SCRIPT = ("split_batch", "recompute_blocks", "lower_batch", "expandable_segments")
+_COUNTS_STEPS = re.compile(r"((max|num|n|total)_)?(train_)?(iters?|iterations|steps)")
 _TOO_BIG = "shard the model (FSDP, ZeRO), use lower precision, or use a larger GPU"
 
 
@@ -21,11 +25,11 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
         # A new error straight after one of these is its doing. Once the memory is short again, the ladder goes on.
         last = history.recent[-1] if history.recent else None
         ours = [r.name for r in last.remedies if r.name in _MAY_BREAK_A_SCRIPT] if last else []
-        if ours:
+        if ours and not may_be_transient(diagnosis.facts.get("error", "")):
             yield undo(ours[0])
         return
     if "misgraded" in diagnosis.facts:
-        yield undo_rebatch(plan, history)
+        yield undo_rebatch(plan)
 
     figures = read_figures(diagnosis.facts.get("error") or diagnosis.shown_by)
     yield from _hopeless(diagnosis, figures)
@@ -77,10 +81,12 @@ def _smaller_steps(diagnosis: Diagnosis, now: Batching, history: History) -> Lad
     if batch > 1 and now.can_set_batch and now.can_set_accumulation and open_to_us("split_batch"):
         parts = next(n for n in range(2, batch + 1) if batch % n == 0)
         smaller, times = batch // parts, now.accumulation * parts
+        counted = [o.flag for o in diagnosis.evidence.script.options if o.value and _COUNTS_STEPS.fullmatch(o.dest)]
+        caution = f", provided that {counted[0]} counts updates and not batches" if counted else ""
         yield Remedy(
             "split_batch",
             Grade.EQUIVALENT,
-            f"batch {smaller} with accumulation {times} keeps the global batch of {now.global_batch}",
+            f"batch {smaller} with accumulation {times} keeps the global batch of {now.global_batch}{caution}",
             fix=f"run with batch {smaller} and accumulation {times}",
             cost="small batches use the GPU less well",
             overrides=now.overrides(now.world_size, smaller, times),

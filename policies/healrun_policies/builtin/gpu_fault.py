@@ -8,7 +8,7 @@ from ..evidence import Diagnosis
 from ..gpus import arrange
 from ..history import History
 from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, Stop, cures, resume
+from ..policy import Ladder, Stop, cures
 
 _FIX = "have the GPU checked; `healrun gpus` shows its quarantine"
 
@@ -17,12 +17,12 @@ _FIX = "have the GPU checked; `healrun gpus` shows its quarantine"
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     facts = diagnosis.facts
     if "misgraded" in facts:
-        yield undo_rebatch(plan, history)
+        yield undo_rebatch(plan)
     elif "scouted" in facts:
         yield from _after_scouting(diagnosis, plan, history)
     elif "proof" in facts:
         yield from _exclude(diagnosis, plan, history)
-    else:
+    elif "forbidden" not in facts:
         return  # only an error's text accuses the GPU, and the ladder for CUDA errors will test it
     yield Stop("the job cannot go on without that GPU", "give the job a spare GPU, or run it on another host")
 
@@ -48,12 +48,12 @@ def _exclude(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
 
 def _after_scouting(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     if not diagnosis.evidence.gpus:
-        yield resume()  # it is a job for the CPU, and keeps all its ranks
+        yield Remedy("keep_all_ranks", Grade.EXACT, "the job uses no GPU", undoes="scout", lasting=False)
     if can_shrink(diagnosis.evidence.script):
         now = batching(diagnosis.evidence.script, plan, history).on(plan.ranks_asked_for)
         yield from _shrink(now, plan.world_size, [])
 
 
 def _shrink(now: Batching, most: int, first: list[Remedy]) -> Ladder:
-    for remedies in shrink(now, most, "there is no spare GPU", "give the job a spare GPU"):
-        yield [*first, *remedies]
+    for fewer_ranks, *rest in shrink(now, most, "there is no spare GPU", "give the job a spare GPU"):
+        yield [*first, replace(fewer_ranks, undoes="scout"), *rest]

@@ -17,7 +17,7 @@ _TARGET = 0.8
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     ladder = {Cause.HOST_OOM: _memory, Cause.SHM_EXHAUSTED: _shared_memory, Cause.FD_EXHAUSTED: _descriptors}
     if "misgraded" in diagnosis.facts:
-        yield undo_rebatch(plan, history)
+        yield undo_rebatch(plan)
         yield Stop(
             "fewer ranks cannot keep the global batch", "name the script's options with --batch-arg and --accum-arg"
         )

@@ -19,7 +19,10 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
         yield trace
     if len(diagnosis.evidence.checkpoints) > 1 and not history.recently("roll_back_further"):
         reason = "the harm may have been done before the last checkpoint, so the one before it is taken"
-        yield [Remedy("roll_back_further", Grade.EXACT, reason, overrides={"roll_back": True}, lasting=False), trace]
+        yield [
+            Remedy("roll_back_further", Grade.EXACT, reason, overrides={"roll_back": "checkpoint"}, lasting=False),
+            trace,
+        ]
 
     seen = [diagnosis, *(failure.diagnosis for failure in reversed(history.recent))]
     where = next((f"{d.facts['first_in']} " for d in seen if d.facts.get("first_in")), "")

@@ -35,11 +35,14 @@ def _fit(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @guarded
 def _split(trainer: Any, model: Any) -> None:
+    # 1.x keeps even a constant accumulation in a scheduler.
+    schedulers = [c for c in trainer.callbacks if type(c).__name__ == "GradientAccumulationScheduler"]
+    scheduled = any(scheduler.scheduling != {0: trainer.accumulate_grad_batches} for scheduler in schedulers)
     if sizes := ADAPTER.split():
         trainer.accumulate_grad_batches = sizes[1]
+        for scheduler in schedulers:
+            scheduler.scheduling = {0: sizes[1]}
     counts_batches = isinstance(trainer.limit_train_batches, int) or isinstance(trainer.val_check_interval, int)
-    # In 1.x a scheduler is always there, and has already taken its number.
-    scheduled = any(type(callback).__name__ == "GradientAccumulationScheduler" for callback in trainer.callbacks)
     saves_mid_epoch = any(
         getattr(callback, "_every_n_train_steps", 0) or getattr(callback, "_train_time_interval", None)
         for callback in trainer.callbacks
