@@ -212,6 +212,18 @@ def test_a_fault_in_the_probe_is_reported_once_and_spares_the_training(train, cl
     assert sum("the probe's hook saves._begin failed" in line for line in job.said) == 1
 
 
+def test_a_bug_in_a_watcher_is_reported_once_and_spares_the_job(train, tmp_path, clean):
+    sabotage = "from healrun.watch.memory import Memory\nMemory.look = lambda *_: 1 / 0\npolicy = lambda *_: ()"
+    job = train(KILL_AT_10, env=plug_in(tmp_path / "site", "sabotage", sabotage)).succeeds()
+    assert job.result["weights"] == clean
+    assert sum("a bug in healrun (ZeroDivisionError" in line for line in job.said) == 1
+
+
+def test_a_data_set_may_index_with_a_whole_batch(train, clean):
+    batched = "Points.__getitems__ = lambda self, at: list(zip(self.x[at], torch.tensor(self.y.numpy()[at])))"
+    assert train(batched).succeeds().result["weights"] == clean
+
+
 def test_a_record_that_cannot_be_written_does_not_cost_the_job(run, tmp_path):
     (tmp_path / ".healrun").touch()
     job = run("import os; os._exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')").succeeds()

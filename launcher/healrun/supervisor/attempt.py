@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from healrun_policies import Cause, Diagnosis, Evidence, Exit, History, Plan, Script
@@ -153,7 +154,7 @@ class Attempt:
             self._finding = next(filter(None, (watcher.last_look() for watcher in self._watchers)), None)
             return True
         for watcher in self._watchers:
-            self._finding = self._finding or watcher.look(time.monotonic())
+            self._finding = self._finding or self._node.loop.guard(partial(watcher.look, time.monotonic()))
         return self._finding is not None
 
     def _culprit_known(self) -> bool:
@@ -202,7 +203,7 @@ class Attempt:
             return
         revised = first
         for watcher in self._watchers:
-            revised = watcher.revise(revised)
+            revised = self._node.loop.guard(partial(watcher.revise, revised)) or revised
         if revised is not first:
             self._finding = revised
 

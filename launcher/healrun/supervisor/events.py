@@ -6,14 +6,17 @@ import os
 import selectors
 import signal
 import time
+import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+Result = TypeVar("Result")
 _TICK = 0.5  # conditions that no event announces are looked at this often
 
 
 class Loop:
-    def __init__(self) -> None:
+    def __init__(self, on_fault: Callable[[str], None]) -> None:
+        self._on_fault = on_fault
         self._selector = selectors.DefaultSelector()
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
         self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -45,13 +48,23 @@ class Loop:
             self._turn(min(left, tick))
         return True
 
+    def guard(self, call: Callable[[], Result]) -> Result | None:
+        """A bug of ours in watching the job is reported, and must not be what ends it."""
+        try:
+            return call()
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+            self._on_fault(f"a bug in healrun ({type(error).__name__} at {where}) may hide a failure; the job goes on")
+            return None
+
     def _turn(self, seconds: float) -> None:
         for key, _ in self._selector.select(seconds):
             if self._selector.get_map().get(key.fd) is key:  # an earlier handler may have closed it
-                key.data()
+                self.guard(key.data)
 
     def _run_calls(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.read(self._wake_reader, 65536)
         while self._calls:
-            self._calls.popleft()()
+            self.guard(self._calls.popleft())

@@ -33,7 +33,7 @@ class Node:
         self.kernel_limits = KernelLimits()
         self.experiment = Experiment((*settings.command, *settings.args), self.warn)
         self.gpus = Gpus(settings.python, self.job, self.warn)
-        self.loop = Loop()
+        self.loop = Loop(on_fault=self.warn)
         self.signals = Signals(self.loop, settings.stop_signals)
         self.processes = Processes(self.loop, self.token)
         self.checkpoints = Checkpoints(self.job, self.loop.call_soon, self.journal.write, self.warn)
