@@ -63,8 +63,8 @@ class Progress(Watcher):
     def _examine(self) -> Diagnosis | None:
         assert self._usage
         quiet, loop, before = self._quiet, self.node.loop, self._usage
-        self._usage = Usage(self.probes.living_ranks)
         views = self._last_views = examine(loop, self.probes, before)
+        self._usage = Usage(self.probes.living_ranks)  # afterwards, or the dumps that we asked for would look like work
         self._tick(quiet.last_tick)
         if not quiet.seconds or not views:
             return None  # it moved while we looked
