@@ -213,7 +213,11 @@ def test_a_fault_in_the_probe_is_reported_once_and_spares_the_training(train, cl
 
 
 def test_a_bug_in_a_watcher_is_reported_once_and_spares_the_job(train, tmp_path, clean):
-    sabotage = "from healrun.watch.memory import Memory\nMemory.look = lambda *_: 1 / 0\npolicy = lambda *_: ()"
+    sabotage = """
+        from healrun.watch.memory import Memory
+        Memory.look = Memory.last_look = lambda *_: 1 / 0
+        policy = lambda *_: ()
+    """
     job = train(KILL_AT_10, env=plug_in(tmp_path / "site", "sabotage", sabotage)).succeeds()
     assert job.result["weights"] == clean
     assert sum("a bug in healrun (ZeroDivisionError" in line for line in job.said) == 1

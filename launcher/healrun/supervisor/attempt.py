@@ -151,7 +151,8 @@ class Attempt:
             return True
         if None not in codes:
             self._probes.drain()  # NaN in the very last step is still a failure
-            self._finding = next(filter(None, (watcher.last_look() for watcher in self._watchers)), None)
+            findings = (self._node.loop.guard(watcher.last_look) for watcher in self._watchers)
+            self._finding = next(filter(None, findings), None)
             return True
         for watcher in self._watchers:
             self._finding = self._finding or self._node.loop.guard(partial(watcher.look, time.monotonic()))

@@ -52,7 +52,8 @@ class Progress(Watcher):
         """torch's own timeout names a victim. The rank that did not come may still be there to look at."""
         timed_out = diagnosis.cause == Cause.HANG and diagnosis.rank is None and "stacks" not in diagnosis.facts
         found = self._timed_out or (self._explain_timeout() if timed_out else None)
-        return found if found and diagnosis.cause in (Cause.HANG, Cause.NETWORK) and not diagnosis.rank else diagnosis
+        only_victims = diagnosis.cause in (Cause.HANG, Cause.NETWORK) and diagnosis.rank is None
+        return found if found and only_victims else diagnosis
 
     def _tick(self, now: float) -> None:
         ranks = self.probes.ranks
