@@ -31,6 +31,8 @@ def start(tmp_path):
     yield start
     for job in jobs:
         job.end()
+    for job in jobs:
+        job.had_no_error_of_its_own()
 
 
 @pytest.fixture

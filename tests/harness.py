@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import socket
@@ -18,6 +19,11 @@ TRAIN = ROOT / "tests" / "jobs" / "train.py"
 HEALRUN = [sys.executable, "-m", "healrun"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PATIENCE = 180
+# healrun reports its own errors and goes on, so only these words show that a part of it did not work.
+SWALLOWED_ERROR = re.compile(
+    r"the probe's hook|a bug in healrun|a probe's message was ignored|runs without the probe"
+    r"|\(healrun_policies\.\S+\) (failed|could not be loaded)"
+)
 
 KILL_AT_10 = """
 def after_step():
@@ -79,12 +85,13 @@ def default_signals():
 class Job:
     """A launcher at work in a folder of its own."""
 
-    def __init__(self, folder, words, env=None, launcher=HEALRUN, console="console", **popen):
+    def __init__(self, folder, words, env=None, launcher=HEALRUN, console="console", expects=None, **popen):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.out = folder, folder / "out"
         self.tag = f"{folder}-{time.monotonic_ns()}"
         self.env = {**os.environ, "XDG_STATE_HOME": str(folder / "state"), "TEST_TAG": self.tag, **(env or {})}
         self._console = folder / console
+        self._expects = expects  # words of an error in healrun that the test brings about
         with open(self._console, "wb") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
             self.process = subprocess.Popen(
@@ -133,6 +140,11 @@ class Job:
 
     def exits(self, code):
         assert self.process.wait(PATIENCE) == code, self.console[-4000:]
+        return self.had_no_error_of_its_own()
+
+    def had_no_error_of_its_own(self):
+        errors = [line for line in self.console.splitlines() if SWALLOWED_ERROR.search(line)]
+        assert [line for line in errors if not (self._expects and self._expects in line)] == []
         return self
 
     def succeeds(self):

@@ -31,7 +31,7 @@ def framework(start, tmp_path):
             job = run("-".join(faults), launch, **faults).succeeds()
             assert job.result == (calm.result if exact else pytest.approx(calm.result, rel=1e-6)), job.console
             assert job.steps.count(back_to) == 1 and job.attempts[-1]["resumed_from"], job.console
-            assert not job.says("not exact") and not job.says("the probe's hook"), job.console
+            assert not job.says("not exact"), job.console
             return job
 
         healed.run = run

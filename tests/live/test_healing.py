@@ -207,7 +207,7 @@ def test_an_altering_remedy_pins_the_checkpoint_and_is_repeated_at_the_end(train
 
 
 def test_a_fault_in_the_probe_is_reported_once_and_spares_the_training(train, clean):
-    job = train("import _healrun_probe.saves as hook; hook.Contents = None").succeeds()
+    job = train("import _healrun_probe.saves as hook; hook.Contents = None", expects="saves._begin").succeeds()
     assert job.result["weights"] == clean
     assert sum("the probe's hook saves._begin failed" in line for line in job.said) == 1
 
@@ -218,7 +218,7 @@ def test_a_bug_in_a_watcher_is_reported_once_and_spares_the_job(train, tmp_path,
         Memory.look = Memory.last_look = lambda *_: 1 / 0
         policy = lambda *_: ()
     """
-    job = train(KILL_AT_10, env=plug_in(tmp_path / "site", "sabotage", sabotage)).succeeds()
+    job = train(KILL_AT_10, env=plug_in(tmp_path / "site", "sabotage", sabotage), expects="ZeroDivision").succeeds()
     assert job.result["weights"] == clean
     assert sum("a bug in healrun (ZeroDivisionError" in line for line in job.said) == 1
 

@@ -18,7 +18,7 @@ def test_a_kill_and_a_hang_are_healed(train, tmp_path):
     calm = train(folder=tmp_path / "calm", **options).succeeds()
     job = train(KILL_AT_10, hangs, **options).succeeds()
     assert (job.result, job.failures) == (calm.result, [("killed", 1), ("hang", 1)])
-    assert job.says("with rank 0 waiting") and not job.says("the probe's hook")
+    assert job.says("with rank 0 waiting")
 
 
 def test_mmcv_is_healed_of_unused_parameters_and_a_kill(start, tmp_path):
