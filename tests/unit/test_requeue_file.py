@@ -1,0 +1,21 @@
+"""The state that crosses a SLURM requeue, in the file that its format's first release wrote."""
+
+import json
+
+from harness import ROOT
+from healrun.cluster import wire
+from healrun.cluster.requeue import Carry
+
+STORED = ROOT / "tests" / "stored" / "requeue-1.json"
+
+
+def in_order(value):
+    """Sets are stored as lists, in any order."""
+    if isinstance(value, dict):
+        return {name: sorted(v) if name in ("kinds", "tried") else in_order(v) for name, v in value.items()}
+    return list(map(in_order, value)) if isinstance(value, list) else value
+
+
+def test_every_value_of_format_1_is_read_back():
+    stored = json.loads(STORED.read_text())
+    assert in_order(json.loads(wire.write(wire.read(stored, Carry)))) == in_order(stored)
