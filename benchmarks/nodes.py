@@ -87,7 +87,7 @@ def simulate(number, count, port, shared):
     wire.open_link, member.Attempt = open_link, SimulatedAttempt
     node.Processes, host.Monitor = mock.Mock(), lambda: mock.Mock(fresh=list, latest=list)
     rendezvous = Rendezvous("c10d", "127.0.0.1", port, "bench", (count, count), number, is_host=number == 0, silence=60)
-    with mock.patch("healrun_policies.policy.BACK_OFF", (0.0,) * FAILURES):
+    with mock.patch("healrun_policies.model.policy.BACK_OFF", (0.0,) * FAILURES):
         os._exit(run_job(node.Node(Settings(("true",), (), "python", RANKS, rendezvous=rendezvous)), ["healrun"]))
 
 

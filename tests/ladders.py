@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from healrun.supervisor.plug_ins import load_policies
 from healrun_policies import Cause, Checkpoint, Diagnosis, Evidence, Failure, History, Plan, Script
-from healrun_policies.decide import Limits, decide
+from healrun_policies.planning.decide import Limits, decide
 
 POLICIES = load_policies(print)
 MID_RUN = Evidence(step=10, trained=True, checkpoints=(Checkpoint("a.pt", 8),))

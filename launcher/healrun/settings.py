@@ -4,7 +4,7 @@ import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from healrun_policies.decide import Limits
+from healrun_policies.planning.decide import Limits
 
 from .template import Template
 

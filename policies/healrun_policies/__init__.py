@@ -1,10 +1,10 @@
 """Everything that decides: pure functions over plain data. These names are the policy API."""
 
-from .causes import Cause
-from .evidence import Checkpoint, Diagnosis, Error, Evidence, Exit, Option, Script
-from .history import Failure, History
-from .plan import Grade, Plan, Remedy
-from .policy import Ladder, Policy, Stop, cures, resume, undo
+from .model.causes import Cause
+from .model.evidence import Checkpoint, Diagnosis, Error, Evidence, Exit, Option, Script
+from .model.history import Failure, History
+from .model.plan import Grade, Plan, Remedy
+from .model.policy import Ladder, Policy, Stop, cures, resume, undo
 
 __all__ = [
     "Cause",

@@ -21,12 +21,20 @@ from healrun.cluster.post import FollowerPost, LeaderPost
 from healrun.settings import UsageError
 from healrun.supervisor.orders import Standing
 from healrun_policies import Cause, Diagnosis, Error, Evidence, Exit, Grade, History, Option, Plan, Script
-from healrun_policies import across as weighing
-from healrun_policies.across import Loss, diagnose_job
-from healrun_policies.decide import Limits
-from healrun_policies.footprint import Footprint
-from healrun_policies.nodes import Seat, blamed_node, exclude_node, in_their_old_places, may_go_on, reseat, spread
-from healrun_policies.stacks import Frame
+from healrun_policies.diagnosis import across as weighing
+from healrun_policies.diagnosis.across import Loss, diagnose_job
+from healrun_policies.diagnosis.footprint import Footprint
+from healrun_policies.model.stacks import Frame
+from healrun_policies.planning.decide import Limits
+from healrun_policies.planning.nodes import (
+    Seat,
+    blamed_node,
+    exclude_node,
+    in_their_old_places,
+    may_go_on,
+    reseat,
+    spread,
+)
 from ladders import Story, failure
 
 ECHO = Error(("RuntimeError: gloo: Connection reset by peer",))

@@ -25,7 +25,7 @@ from healrun.settings import UsageError
 from healrun.supervisor.events import Loop
 from healrun.supervisor.probes import Probes
 from healrun_policies import Cause, Evidence, Exit
-from healrun_policies.diagnose import diagnose
+from healrun_policies.diagnosis.diagnose import diagnose
 
 JOURNAL = (ROOT / "tests/stored/journal-1.jsonl").read_bytes()
 LOG = b"""[rank1]: Traceback (most recent call last):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from healrun_policies import Cause, Checkpoint, Evidence, Grade, History, Option, Plan, Script, resume
 from healrun_policies.builtin import REMEDIES
-from healrun_policies.decide import MOST_FAILURES_WITHOUT_PROGRESS, Limits
-from healrun_policies.nodes import Seat, Seating, reseat
+from healrun_policies.planning.decide import MOST_FAILURES_WITHOUT_PROGRESS, Limits
+from healrun_policies.planning.nodes import Seat, Seating, reseat
 from ladders import Story, failure
 
 OPTIONS = Option("--batch-size", "batch_size", "int", 12), Option("--accum-steps", "accum_steps", "int", 1)

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from healrun_policies import Cause, Evidence, Grade, Option, Remedy, resume
-from healrun_policies.options import find_resume_option
+from healrun_policies.planning.options import find_resume_option
 from ladders import POLICIES, Story, failure
 
 

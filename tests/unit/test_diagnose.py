@@ -1,7 +1,7 @@
 import pytest
 
 from healrun_policies import Cause, Error, Evidence, Exit
-from healrun_policies.diagnose import diagnose
+from healrun_policies.diagnosis.diagnose import diagnose
 
 ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:4711"
 TRACEBACK = 'Traceback (most recent call last):\n  File "/x/train.py", line 3, in main\n    nan = f()\n'

@@ -12,8 +12,9 @@ from healrun.gpus.gpus import Gpus
 from healrun.gpus.quarantine import DURATION, Quarantine
 from healrun.gpus.self_test import self_test
 from healrun_policies import History, Option, Plan
-from healrun_policies.device_memory import read_figures
-from healrun_policies.gpus import Reading, avoid_at_start, flaw_in, follows_the_gpu, visible
+from healrun_policies.diagnosis.device_memory import read_figures
+from healrun_policies.diagnosis.gpu_faults import Reading, flaw_in, follows_the_gpu, visible
+from healrun_policies.planning.gpu_remedies import avoid_at_start
 from ladders import MID_RUN, Story, failure
 
 ON_TWO_GPUS = replace(MID_RUN, gpus=("A", "B"))

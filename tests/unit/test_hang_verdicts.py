@@ -6,9 +6,9 @@ import pytest
 
 from healrun.probe import collectives
 from healrun_policies import Cause, Diagnosis, Failure, History
-from healrun_policies.hangs import Fetch, Quiet, RankView, judge
-from healrun_policies.stacks import Frame
-from healrun_policies.stragglers import Interval, find_straggler
+from healrun_policies.diagnosis.hangs import Fetch, Quiet, RankView, judge
+from healrun_policies.diagnosis.stragglers import Interval, find_straggler
+from healrun_policies.model.stacks import Frame
 from ladders import Story, failure
 
 TORCH = "/env/site-packages/torch"

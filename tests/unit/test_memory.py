@@ -11,8 +11,8 @@ from healrun.watch.limits import KernelLimits
 from healrun.watch.memory import Memory
 from healrun.watch.watcher import Scene
 from healrun_policies import Cause, Grade, History, Option, Plan
-from healrun_policies.decide import Limits
-from healrun_policies.footprint import Footprint, Sample, about_to_be_killed, leak_in
+from healrun_policies.diagnosis.footprint import Footprint, Sample, about_to_be_killed, leak_in
+from healrun_policies.planning.decide import Limits
 from ladders import Story, failure
 
 G = 1 << 30

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from healrun_policies import Cause, Diagnosis
-from healrun_policies.options import find_resume_option
+from healrun_policies.planning.options import find_resume_option
 
 from ..probe.files import pattern_of
 from ..record import text

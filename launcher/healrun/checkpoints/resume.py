@@ -3,7 +3,7 @@
 import os
 
 from healrun_policies import Script
-from healrun_policies.options import find_resume_option
+from healrun_policies.planning.options import find_resume_option
 
 from ..supervisor.additions import Additions
 from ..template import Template, substitute

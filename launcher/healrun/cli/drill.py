@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from healrun_policies import History, Plan
-from healrun_policies.batch import batching, can_shrink
+from healrun_policies.planning.batch import batching, can_shrink
 
 from ..checkpoints import disk
 from ..checkpoints.proof import DROPPED_OPTIMIZER, INEXACT

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from healrun_policies.decide import Limits
+from healrun_policies.planning.decide import Limits
 
 from ..gpus.gpus import count_fit
 from ..settings import STDERR, STDOUT, LogSettings, Settings, UsageError

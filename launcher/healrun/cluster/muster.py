@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from healrun_policies import Stop
-from healrun_policies.nodes import may_go_on
+from healrun_policies.planning.nodes import may_go_on
 from healrun_policies.units import plural
 
 from ..settings import Rendezvous

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from healrun_policies import Cause, Diagnosis, History, Plan, Remedy
-from healrun_policies.gpus import REBOOT, SUSPECT_CAUSES, ambiguous_xids, avoid_at_start, follows_the_gpu, streak_on
+from healrun_policies.diagnosis.gpu_faults import REBOOT, SUSPECT_CAUSES, ambiguous_xids, follows_the_gpu, streak_on
+from healrun_policies.planning.gpu_remedies import avoid_at_start
 from healrun_policies.units import size
 
 from ..settings import UsageError

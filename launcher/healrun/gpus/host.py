@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from healrun_policies.gpus import REBOOT, Reading, flaw_in, visible
+from healrun_policies.diagnosis.gpu_faults import REBOOT, Reading, flaw_in, visible
 
 from ..supervisor import interpreter
 from .monitor import Monitor

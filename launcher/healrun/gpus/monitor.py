@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from healrun_policies.gpus import Reading
+from healrun_policies.diagnosis.gpu_faults import Reading
 
 _SECONDS_TO_ANSWER = 10.0
 

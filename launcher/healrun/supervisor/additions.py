@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from healrun_policies import Option, Plan, Script
-from healrun_policies.batch import find_option
+from healrun_policies.planning.batch import find_option
 
 from ..template import Template
 

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from healrun_policies import Cause, Diagnosis, Evidence, Exit, Script
-from healrun_policies.across import Testimony
-from healrun_policies.diagnose import diagnose
+from healrun_policies.diagnosis.across import Testimony
+from healrun_policies.diagnosis.diagnose import diagnose
 
 from ..checkpoints import damage
 from ..checkpoints.proof import ResumeProof

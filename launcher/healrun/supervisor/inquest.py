@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis, Evidence, Script
-from healrun_policies.across import Loss, combine, diagnose_job, on_node
+from healrun_policies.diagnosis.across import Loss, combine, diagnose_job, on_node
 
 from ..checkpoints.catalog import Key
 from ..cluster.requeue import Requeue

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis, Failure, Plan, Remedy, Stop
-from healrun_policies.decide import Decision, decide
-from healrun_policies.gpus import scout
-from healrun_policies.nodes import Seat, Seating, spread
+from healrun_policies.planning.decide import Decision, decide
+from healrun_policies.planning.gpu_remedies import scout
+from healrun_policies.planning.nodes import Seat, Seating, spread
 
 from ..cluster.allocation import Fate
 from ..cluster.cluster import Deposed

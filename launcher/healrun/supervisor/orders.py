@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from healrun_policies import Cause, Diagnosis, History, Plan, Remedy, Script
-from healrun_policies.across import Testimony
-from healrun_policies.nodes import Seat
+from healrun_policies.diagnosis.across import Testimony
+from healrun_policies.planning.nodes import Seat
 
 from ..checkpoints.catalog import FileSet, Key
 from ..checkpoints.sharing import Holding

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis, History, Plan, Remedy, Script, Stop
-from healrun_policies.decide import RESTART, Decision
-from healrun_policies.nodes import (
+from healrun_policies.model.policy import resume
+from healrun_policies.planning.decide import RESTART, Decision
+from healrun_policies.planning.nodes import (
     BLAMES_TO_LEAVE_OUT,
     Seat,
     Seating,
@@ -13,7 +14,6 @@ from healrun_policies.nodes import (
     in_their_old_places,
     reseat,
 )
-from healrun_policies.policy import resume
 
 from ..checkpoints.catalog import Key
 from ..cluster.muster import Muster

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from healrun_policies import Diagnosis
-from healrun_policies.batch import unmet_expectation
+from healrun_policies.planning.batch import unmet_expectation
 
 from .watcher import Scene, Watcher
 

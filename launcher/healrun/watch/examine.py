@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import psutil
 
-from healrun_policies.hangs import Fetch, RankView
-from healrun_policies.stacks import Frame, Stack
+from healrun_policies.diagnosis.hangs import Fetch, RankView
+from healrun_policies.model.stacks import Frame, Stack
 
 from ..probe.source import PROBE
 from ..probe.stacks import DUMP_SIGNAL

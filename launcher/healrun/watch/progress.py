@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from healrun_policies import Cause, Diagnosis, Error, Evidence, Exit
-from healrun_policies.diagnose import diagnose
-from healrun_policies.hangs import Excuse, Quiet, RankView, explain_timeout, judge
-from healrun_policies.signatures import match
+from healrun_policies.diagnosis.diagnose import diagnose
+from healrun_policies.diagnosis.hangs import Excuse, Quiet, RankView, explain_timeout, judge
+from healrun_policies.diagnosis.signatures import match
 
 from ..cluster.cluster import Deposed
 from ..supervisor.messages import Message

@@ -2,7 +2,7 @@
 
 import collections
 
-from healrun_policies.stragglers import Interval, find_straggler
+from healrun_policies.diagnosis.stragglers import Interval, find_straggler
 
 from .watcher import Scene, Watcher
 

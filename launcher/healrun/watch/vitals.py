@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from healrun_policies import stacks
+from healrun_policies.model import stacks
 
 from ..record.bounds import Pace
 from ..record.status import SECONDS_BETWEEN_WRITES

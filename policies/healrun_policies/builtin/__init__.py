@@ -3,8 +3,8 @@
 import importlib
 import pkgutil
 
-from ..causes import Advice, Cause
-from ..policy import Policy
+from ..model.causes import Advice, Cause
+from ..model.policy import Policy
 
 # The policy for bugs comes last: others may know a cure for what looks like one.
 _NAMES = sorted((module.name for module in pkgutil.iter_modules(__path__)), key=lambda name: (name == "bug", name))

@@ -1,11 +1,11 @@
 """A bug in the script or its settings. A restart cannot cure it, so at most one is spent on making sure."""
 
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, Stop, cures, resume
-from ..signatures import may_be_transient
+from ..diagnosis.signatures import may_be_transient
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Ladder, Stop, cures, resume
 
 REMEDIES = ("trust_own_checkpoints",)
 ADVICE = {

@@ -1,10 +1,10 @@
 """A checkpoint that failed to load and failed its check: set it aside, and take the one before."""
 
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import BACK_OFF, Ladder, Stop, cures
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import BACK_OFF, Ladder, Stop, cures
 
 REMEDIES = ("set_aside_checkpoint",)
 ADVICE = {

@@ -2,12 +2,12 @@
 
 import re
 
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..gpus import swap
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, Stop, cures, plain_resume, resume
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Ladder, Stop, cures, plain_resume, resume
+from ..planning.gpu_remedies import swap
 
 REMEDIES = ("swap_gpus", "cudnn_benchmark_off", "cudnn_off", "launch_blocking")
 ADVICE = {

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, Stop, cures, undo
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Ladder, Stop, cures, undo
 
 REMEDIES = ("find_unused_parameters", "static_graph", "non_reentrant_checkpointing")
 ADVICE = {

@@ -2,15 +2,15 @@
 
 import re
 
-from ..batch import Batching, batching, undo_rebatch
-from ..causes import Advice, Cause
-from ..device_memory import Figures, read_figures
-from ..evidence import Diagnosis
-from ..gpus import arrange
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, Stop, cures, resume, undo
-from ..signatures import may_be_transient
+from ..diagnosis.device_memory import Figures, read_figures
+from ..diagnosis.signatures import may_be_transient
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Ladder, Stop, cures, resume, undo
+from ..planning.batch import Batching, batching, undo_rebatch
+from ..planning.gpu_remedies import arrange
 from ..units import size
 
 REMEDIES = (

@@ -1,10 +1,10 @@
 """A full disk: give back the space that our own spares take, or stop with the last good checkpoint intact."""
 
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, Stop, cures
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Ladder, Stop, cures
 from ..units import size
 
 REMEDIES = ("release_spares",)

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from ..batch import Batching, batching, can_shrink, shrink, undo_rebatch
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..gpus import arrange
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, Stop, cures
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Ladder, Stop, cures
+from ..planning.batch import Batching, batching, can_shrink, shrink, undo_rebatch
+from ..planning.gpu_remedies import arrange
 
 REMEDIES = ("exclude_gpu",)
 ADVICE = {

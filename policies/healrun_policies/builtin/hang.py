@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, Stop, cures, plain_resume, resume
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Ladder, Stop, cures, plain_resume, resume
 
 REMEDIES = ("longer_timeout", "skip_sample", "skip_batch")
 ADVICE = {

@@ -1,12 +1,12 @@
 """Too little host memory, shared memory or file descriptors. The loader's workers are the usual spenders."""
 
-from ..batch import batching, can_shrink, shrink, undo_rebatch
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..footprint import Footprint
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, Stop, cures, resume
+from ..diagnosis.footprint import Footprint
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Ladder, Stop, cures, resume
+from ..planning.batch import batching, can_shrink, shrink, undo_rebatch
 from ..units import plural, size
 
 REMEDIES = ("restart_on_leak", "less_prefetch", "fewer_workers", "raise_file_limit", "file_system_sharing")

@@ -1,11 +1,11 @@
 """NaN: roll back and see whether it returns, while tracing where it begins."""
 
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..gpus import swap
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, Stop, cures
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Ladder, Stop, cures
+from ..planning.gpu_remedies import swap
 
 REMEDIES = ("trace_nan", "swap_gpus", "roll_back_further")
 ADVICE = {

@@ -1,10 +1,10 @@
 """The store's port was taken. Each attempt gets a free one, but a script may insist on its own."""
 
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..history import History
-from ..plan import Grade, Plan, Remedy
-from ..policy import Ladder, cures, plain_resume
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Ladder, cures, plain_resume
 
 REMEDIES = ("free_port",)
 ADVICE = {

@@ -1,10 +1,10 @@
 """A node or a whole allocation was taken away. That is worth a resume for as long as the job gets anywhere."""
 
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..history import History
-from ..plan import Plan
-from ..policy import Ladder, Stop, cures, resume
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Plan
+from ..model.policy import Ladder, Stop, cures, resume
 
 REMEDIES = ()
 ADVICE = {

@@ -1,10 +1,10 @@
 """Causes with no cure of their own: resume, and back off on repeats."""
 
-from ..causes import Advice, Cause
-from ..evidence import Diagnosis
-from ..history import History
-from ..plan import Plan
-from ..policy import Ladder, cures, plain_resume
+from ..model.causes import Advice, Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Plan
+from ..model.policy import Ladder, cures, plain_resume
 
 REMEDIES = ()
 ADVICE = {

@@ -5,10 +5,10 @@ import signal
 from dataclasses import dataclass
 from enum import IntEnum
 
-from ..causes import Cause
-from ..diagnose import SIGNAL_CAUSES
-from ..gpus import FATAL_XIDS
-from ..signatures import ECHOES, NAMES_SOMETHING, match_wrapped
+from ..diagnosis.diagnose import SIGNAL_CAUSES
+from ..diagnosis.gpu_faults import FATAL_XIDS
+from ..diagnosis.signatures import ECHOES, NAMES_SOMETHING, match_wrapped
+from ..model.causes import Cause
 from .reader import Message
 
 

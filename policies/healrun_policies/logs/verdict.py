@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..causes import Cause
-from ..signatures import ECHOES
+from ..diagnosis.signatures import ECHOES
+from ..model.causes import Cause
 from .clues import Clue, Weight, clue_in
 from .reader import Message, Reader
 

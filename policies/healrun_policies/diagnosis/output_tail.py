@@ -2,7 +2,7 @@
 
 import re
 
-from .evidence import Error
+from ..model.evidence import Error
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)

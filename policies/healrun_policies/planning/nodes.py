@@ -3,13 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from . import units
+from .. import units
+from ..model.causes import Cause
+from ..model.evidence import Diagnosis, Script
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
 from .batch import batching, can_shrink, resize
-from .causes import Cause
 from .decide import Limits
-from .evidence import Diagnosis, Script
-from .history import History
-from .plan import Grade, Plan, Remedy
 
 BLAMES_TO_LEAVE_OUT = 3
 _MAY_BE_THE_NODE = {

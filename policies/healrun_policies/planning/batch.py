@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from . import units
-from .evidence import Option, Script
-from .history import History
-from .plan import Grade, Plan, Remedy
-from .policy import undo
+from .. import units
+from ..model.evidence import Option, Script
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import undo
 
 _BATCH = re.compile(
     r"(?:(per_(?:device|gpu)|micro|local|global|total)_)?(?:train_)?(?:batch_?size|batch|bs)(_per_gpu)?"

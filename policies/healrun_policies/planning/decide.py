@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from .evidence import Diagnosis
-from .history import History
-from .plan import Grade, Plan, Remedy
-from .policy import Policy, Stop, resume
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.plan import Grade, Plan, Remedy
+from ..model.policy import Policy, Stop, resume
 
 # Every built-in ladder ends long before this. It bounds a plug-in's ladder that does not.
 MOST_FAILURES_WITHOUT_PROGRESS = 40

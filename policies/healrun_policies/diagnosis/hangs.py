@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from . import stacks, units
-from .causes import Cause
-from .evidence import Diagnosis
-from .history import History
-from .stacks import Stack, is_in
+from .. import units
+from ..model import stacks
+from ..model.causes import Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
+from ..model.stacks import Stack, is_in
 
 DEADLINES_IF_BUSY = 5
 _LONGEST_TICK = 3.0  # a longer gap between two looks means that we were suspended, and the job with us

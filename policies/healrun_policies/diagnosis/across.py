@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
-from .causes import Cause
+from ..model.causes import Cause
+from ..model.evidence import Diagnosis, Evidence, Exit, Script
 from .diagnose import diagnose
-from .evidence import Diagnosis, Evidence, Exit, Script
 from .signatures import ECHOES
 
 _MOST_EXITS = 16  # with hundreds of victims, the evidence must still be small enough to send to every node

@@ -1,13 +1,12 @@
-"""When a GPU is to blame, and how a job does without it. GPUs are known by UUID."""
+"""Tells when a GPU is to blame. GPUs are known by UUID."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .causes import Cause
-from .evidence import Diagnosis
-from .history import History
-from .plan import Grade, Remedy
+from ..model.causes import Cause
+from ..model.evidence import Diagnosis
+from ..model.history import History
 
 SUSPECT_CAUSES = (Cause.CUDA_ERROR, Cause.NON_FINITE, Cause.GPU_FAULT)
 
@@ -115,40 +114,3 @@ def follows_the_gpu(diagnosis: Diagnosis, history: History) -> str | None:
     if diagnosis.cause in SUSPECT_CAUSES and before is not None and (repeated or len(streak) >= _STREAK_WITH_PROGRESS):
         return f"{diagnosis.cause} followed it from rank {before} to rank {diagnosis.rank}"
     return None
-
-
-def arrange(name: str, reason: str, devices: Sequence[str], grade: Grade = Grade.EXACT, fix: str = "") -> Remedy:
-    """A remedy that puts rank n on devices[n]. The rest are spares."""
-    return Remedy(name, grade, reason, fix, overrides={"devices": list(devices), "gpus_seen": True})
-
-
-def swap(diagnosis: Diagnosis, history: History) -> Iterator[Remedy]:
-    """On a repeat, move the ranks round their GPUs, to see whether the fault follows the GPU or the rank."""
-    used, spares = diagnosis.evidence.gpus, diagnosis.evidence.spare_gpus
-    streak = streak_on(diagnosis, history)
-    due = history.repeats(diagnosis.cause) or (len(streak) >= 3 and len({d.rank for d in streak}) == 1)
-    if diagnosis.facts.get("gpu") not in used or not due or history.recently("swap_gpus"):
-        return
-    if len(used) > 1:
-        reason = "each rank moves to another's GPU, to see whether the fault follows the GPU"
-        yield arrange("swap_gpus", reason, [*used[1:], used[0], *spares])
-    elif spares:
-        yield arrange(
-            "swap_gpus", "the rank moves to a spare GPU, to see whether the fault stays behind", [*spares, *used]
-        )
-
-
-def avoid_at_start(given: Sequence[str], unfit: Sequence[str], ranks: int, may_restart: bool) -> list[Remedy]:
-    """Remedies for the first attempt; none if the unfit GPUs cannot be avoided."""
-    fit = [uuid for uuid in given if uuid not in unfit]
-    if not unfit or not fit:
-        return []
-    exclude = Remedy("exclude_gpu", Grade.EXACT, "an unfit GPU is left out", overrides={"devices": fit})
-    if not len(fit) < ranks <= len(given):
-        return [exclude]
-    return [exclude, scout(len(fit))] if may_restart else []
-
-
-def scout(world_size: int) -> Remedy:
-    """How to keep the global batch is unknown until the script has run. So it runs, but not through its first step."""
-    return Remedy("scout", Grade.EXACT, "", overrides={"scout": True, "world_size": world_size})

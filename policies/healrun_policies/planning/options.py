@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .evidence import Option
+from ..model.evidence import Option
 
 _THING = r"(checkpoint|ckpt|chkpt|snapshot|model|state|training|train|run|last|latest)"
 _PLACE = r"(path|file|dir|folder)"

@@ -4,9 +4,11 @@ import re
 import signal
 from dataclasses import replace
 
-from . import last_words, stacks, units
-from .causes import Cause
-from .evidence import Diagnosis, Error, Evidence, Exit
+from .. import units
+from ..model import stacks
+from ..model.causes import Cause
+from ..model.evidence import Diagnosis, Error, Evidence, Exit
+from . import output_tail
 from .signatures import ECHOES, match
 
 SIGNAL_CAUSES: dict[int, Cause] = {
@@ -72,15 +74,15 @@ def _explain(exit: Exit, evidence: Evidence) -> Diagnosis:
     number = -exit.code if exit.code < 0 else exit.code - 128
     if 0 < number < signal.SIGRTMIN and number in signal.valid_signals():
         return _explain_signal(exit, signal.Signals(number))
-    if printed := last_words.final_traceback(exit.output):
+    if printed := output_tail.final_traceback(exit.output):
         return _explain_error(exit, printed, evidence)
-    tail = "\n".join(last_words.lines_of(exit.output)[-10:])
+    tail = "\n".join(output_tail.lines_of(exit.output)[-10:])
     return Diagnosis(Cause.UNKNOWN, exit.rank, f"rank {exit.rank} exited with code {exit.code}", tail)
 
 
 def _explain_signal(exit: Exit, sent: signal.Signals) -> Diagnosis:
     cause = SIGNAL_CAUSES.get(sent, Cause.KILLED)
-    words = last_words.abort_message(exit.output) if sent == signal.SIGABRT else ""
+    words = output_tail.abort_message(exit.output) if sent == signal.SIGABRT else ""
     place = stacks.place(exit.crash)
     if not words:
         shown_by = "\n".join(stacks.lines(exit.crash))
@@ -93,11 +95,11 @@ def _explain_signal(exit: Exit, sent: signal.Signals) -> Diagnosis:
 def _explain_error(exit: Exit, error: Error, evidence: Evidence) -> Diagnosis:
     cause, message = _read_chain(error)
     facts = {**error.facts, "error": message}
-    shown_by = error.traceback or "\n".join(last_words.lines_of(exit.output)[-10:])
+    shown_by = error.traceback or "\n".join(output_tail.lines_of(exit.output)[-10:])
     verb = "exited:" if message.startswith("SystemExit") else "raised"
     summary = f"rank {exit.rank} {verb} {_headline(message.removeprefix('SystemExit:'))}"
 
-    if _VAGUE.search(message) and (warnings := last_words.library_warnings(exit.output)):
+    if _VAGUE.search(message) and (warnings := output_tail.library_warnings(exit.output)):
         cause = match(f"{message}\n{warnings}") or cause
     if error.facts.get("usage_error"):
         cause = Cause.BAD_CONFIG
@@ -117,7 +119,7 @@ def _explain_error(exit: Exit, error: Error, evidence: Evidence) -> Diagnosis:
 
 def _read_chain(error: Error) -> tuple[Cause, str]:
     """The cause that a chain of exceptions shows, and the message that shows it."""
-    chain = [last_words.without_frames(message) for message in error.chain]
+    chain = [output_tail.without_frames(message) for message in error.chain]
     matches = [(match(message), message) for message in chain]
     for cause, message in matches:
         if cause and cause not in ECHOES:

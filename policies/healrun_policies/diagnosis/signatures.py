@@ -6,7 +6,7 @@ They are matched only against what a rank raised or died with, never against wha
 import re
 from collections.abc import Sequence
 
-from .causes import Cause
+from ..model.causes import Cause
 
 # The first match wins, so the specific stands before the general.
 _TABLE: list[tuple[Cause, list[str]]] = [

@@ -1,0 +1,1 @@
+"""These functions find the cause of a failure in its evidence."""

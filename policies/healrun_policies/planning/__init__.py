@@ -1,0 +1,1 @@
+"""These functions turn a diagnosis into the plan of the next attempt."""
