@@ -3,13 +3,13 @@
 import os
 import time
 
-from _healrun_probe import board, ranks
+from _healrun_probe.runtime import counters, ranks
 
 ranks.announce(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 with open("steps.log", "a", buffering=1) as log:
     while True:
-        for counter in board.BATCHES, board.BACKWARDS, board.STEPS:
-            board.counts[counter] += 1
+        for counter in counters.BATCHES, counters.BACKWARDS, counters.STEPS:
+            counters.counts[counter] += 1
         if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
             print(os.getpid(), time.time(), file=log)
         time.sleep(0.1)

@@ -207,7 +207,9 @@ def test_an_altering_remedy_pins_the_checkpoint_and_is_repeated_at_the_end(train
 
 
 def test_a_fault_in_the_probe_is_reported_once_and_spares_the_training(train, clean):
-    job = train("import _healrun_probe.saves as hook; hook.Contents = None", expects="saves._begin").succeeds()
+    job = train(
+        "import _healrun_probe.checkpoints.saves as hook; hook.Contents = None", expects="saves._begin"
+    ).succeeds()
     assert job.result["weights"] == clean
     assert sum("the probe's hook saves._begin failed" in line for line in job.said) == 1
 
@@ -249,7 +251,7 @@ def test_a_killed_loader_worker_is_named_whatever_its_rank_then_raises(train):
 
 
 RAISING_HANDLER = """
-        import ctypes, functools, signal, _healrun_probe.errors as hook
+        import ctypes, functools, signal, _healrun_probe.runtime.errors as hook
         def handler(*_):
             raise RuntimeError("DataLoader worker (pid 9) is killed by signal: Killed.")
         signal.signal(signal.SIGALRM, handler)

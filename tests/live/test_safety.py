@@ -65,7 +65,7 @@ def test_another_user_can_neither_read_the_record_nor_speak_on_the_channel(start
 
 
 def test_a_probe_does_not_speak_to_another_user_who_has_taken_the_channels_name(open_folder, monkeypatch):
-    from healrun.probe import channel
+    from healrun.probe.runtime import channel
 
     name = f"healrun-test-{os.getpid()}"
     monkeypatch.setitem(channel.PLAN, "channel", name)

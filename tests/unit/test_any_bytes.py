@@ -17,7 +17,7 @@ from healrun.checkpoints.check import flaw_in, flaw_in_companion, holds_optimize
 from healrun.checkpoints.checkpoints import Checkpoints
 from healrun.cli import status
 from healrun.cli.explain import as_text, explain_logs
-from healrun.probe.channel import LARGEST_MESSAGE
+from healrun.probe.runtime.channel import LARGEST_MESSAGE
 from healrun.record import journal, text
 from healrun.record.page import page
 from healrun.record.report import build_report

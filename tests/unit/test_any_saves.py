@@ -23,7 +23,8 @@ from hypothesis import strategies as st
 
 from healrun.checkpoints import checker, disk
 from healrun.checkpoints.checkpoints import Checkpoints
-from healrun.probe import board, channel, companions, hooks, plan, saves, spares
+from healrun.probe.checkpoints import backups, saves, sidecars
+from healrun.probe.runtime import channel, counters, hooks, plan
 from healrun.supervisor.messages import parse
 from healrun.supervisor.probes import Peer
 
@@ -47,11 +48,11 @@ class Job:
     def act(self, action, crash_after):
         """Each action is one training step and then some work on files."""
         self.step += 1
-        board.counts[board.STEPS] += 1
+        counters.counts[counters.STEPS] += 1
         self._fuse = crash_after
         try:
             with self._in_the_rank():
-                channel.send("step", number=board.counts[board.STEPS], awaited=False)
+                channel.send("step", number=counters.counts[counters.STEPS], awaited=False)
                 getattr(self, action[0])(*action[1:])
         except Crash:
             self.recover()
@@ -156,11 +157,11 @@ class Job:
 
     def _begin_attempt(self):
         self.checkpoints.begin_attempt(self.checkpoints.attempt + 1)
-        self.checkpoints.base_step, board.counts[board.STEPS] = self.step, 0
-        for state in spares._watched, spares._busy, saves._waiting, companions._opened, companions._saved:
+        self.checkpoints.base_step, counters.counts[counters.STEPS] = self.step, 0
+        for state in backups._watched, backups._busy, saves._waiting, sidecars._opened, sidecars._saved:
             state.clear()
         plan.PLAN.update(self.checkpoints.for_probe(), job="job")
-        spares._watch_those_of_the_plan()
+        backups._watch_those_of_the_plan()
 
 
 def step_in(path):
@@ -173,7 +174,7 @@ def step_in(path):
 
 def spares_hooks():
     """They are in force only while the script acts."""
-    spares.install()
+    backups.install()
     installed = dict(hooks._on_audit)
     hooks._on_audit.clear()
     return installed
@@ -218,4 +219,4 @@ def test_no_order_of_saves_renames_and_crashes_loses_the_last_good_checkpoint(st
             job.catch_up(turns)
             assert any(step_in(path) >= job.last_good for path in job.folder.rglob("*") if path.is_file())
         job.recover()
-    board.counts[board.STEPS] = 0
+    counters.counts[counters.STEPS] = 0

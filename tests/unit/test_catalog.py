@@ -11,8 +11,8 @@ from healrun.checkpoints.catalog import Catalog, File
 from healrun.checkpoints.check import flaw_in
 from healrun.checkpoints.proof import losses
 from healrun.checkpoints.spares import Spares
-from healrun.probe import weights
-from healrun.probe.contents import Contents
+from healrun.probe.checkpoints.contents import Contents
+from healrun.probe.training import weights
 
 FULL = ("weights", "optimizer")
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from healrun.probe import collectives
+from healrun.probe.training import collectives
 from healrun_policies import Cause, Diagnosis, Failure, History
 from healrun_policies.diagnosis.hangs import Fetch, Quiet, RankView, judge
 from healrun_policies.diagnosis.stragglers import Interval, find_straggler

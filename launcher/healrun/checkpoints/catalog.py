@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..probe.files import is_step_folder, moved, pattern_of, size_of
+from ..probe.protocol.files import is_step_folder, moved, pattern_of, size_of
 
 TORN = "was only partly saved"
 GONE = "has been changed or removed since it was saved"

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from ..probe.files import mark_at
+from ..probe.protocol.files import mark_at
 from . import disk
 from .catalog import GONE, UNREAD, Catalog, File, FileSet
 from .check import flaw_in, flaw_in_companion, stamp_of

@@ -7,7 +7,7 @@ from typing import Any
 
 from healrun_policies import Checkpoint
 
-from ..probe.files import hidden_folder, mark_at
+from ..probe.protocol.files import hidden_folder, mark_at
 from ..record import text
 from ..record.bounds import Pace
 from ..supervisor.messages import Message

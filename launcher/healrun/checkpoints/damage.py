@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ..probe.files import mark_at, pattern_of
+from ..probe.protocol.files import mark_at, pattern_of
 from . import disk
 from .catalog import Catalog, File, FileSet
 from .check import flaw_in, stamp_of

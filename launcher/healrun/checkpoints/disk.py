@@ -6,7 +6,7 @@ import itertools
 import os
 import shutil
 
-from ..probe.files import HIDDEN, PRIVATE, SPARE, hidden_folder, mark_at, pattern_of
+from ..probe.protocol.files import HIDDEN, PRIVATE, SPARE, hidden_folder, mark_at, pattern_of
 from .catalog import File
 from .check import flaw_in, holds_optimizer
 

@@ -7,7 +7,7 @@ from typing import Any
 from healrun_policies import Cause, Diagnosis
 from healrun_policies.planning.options import find_resume_option
 
-from ..probe.files import pattern_of
+from ..probe.protocol.files import pattern_of
 from ..record import text
 from ..supervisor.messages import Message
 from ..supervisor.probes import Peer

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from ..probe.files import mark_at, pattern_of
+from ..probe.protocol.files import mark_at, pattern_of
 from . import disk
 from .catalog import GONE, TORN, Catalog, File, FileSet
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 
-from ..probe.files import hidden_folder, mark_at
+from ..probe.protocol.files import hidden_folder, mark_at
 from . import disk
 from .catalog import GONE, SPARES_KEPT, UNREAD, Catalog, File, FileSet
 from .check import stamp_of

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from healrun_policies import units
 
-from ..probe.files import HIDDEN
+from ..probe.protocol.files import HIDDEN
 from ..record import journal, text
 from ..record import status as files
 from ..record.report import build_report, remedies_in_force

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..cluster import sbatch
-from ..probe.files import HIDDEN
+from ..probe.protocol.files import HIDDEN
 from ..settings import UsageError
 from . import flags
 

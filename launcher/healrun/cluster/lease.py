@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Collection
 
-from ..probe.files import PRIVATE
+from ..probe.protocol.files import PRIVATE
 
 
 class Lease:

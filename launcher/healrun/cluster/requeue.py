@@ -11,7 +11,7 @@ from pathlib import Path
 
 from healrun_policies import Cause, Diagnosis
 
-from ..probe.files import HIDDEN
+from ..probe.protocol.files import HIDDEN
 from ..settings import UsageError
 from ..small_files import read_small
 from ..supervisor.experiment import kept_facts

@@ -7,17 +7,40 @@ Importing it changes nothing; boot/sitecustomize.py calls install().
 import importlib
 
 HOOKS = (
-    *("ranks", "errors", "options", "steps", "store", "descriptors", "imports", "litter", "shutdown"),
-    *("saves", "loads", "spares", "companions", "hiding", "originals"),
-    *("stacks", "heartbeat", "collectives", "loaders"),
-    *("ddp", "replicas", "nan", "nan_trace"),
-    *("devices", "cudnn", "recompute"),
-    *("adapters", "experiment", "launchers"),  # the last may announce a rank, so all the others come first
+    "runtime.ranks",
+    "runtime.errors",
+    "lifecycle.options",
+    "training.steps",
+    "remedies.store",
+    "remedies.descriptors",
+    "lifecycle.imports",
+    "lifecycle.temp_folders",
+    "lifecycle.shutdown",
+    "checkpoints.saves",
+    "checkpoints.loads",
+    "checkpoints.backups",
+    "checkpoints.sidecars",
+    "checkpoints.hide_folder",
+    "checkpoints.drill_backups",
+    "runtime.stacks",
+    "training.heartbeat",
+    "training.collectives",
+    "training.loaders",
+    "training.ddp",
+    "checks.replicas",
+    "checks.nan",
+    "checks.nan_trace",
+    "training.devices",
+    "remedies.cudnn",
+    "remedies.recompute",
+    "adapters",
+    "lifecycle.experiment",
+    "lifecycle.launchers",  # it may announce a rank, so all the others come first
 )
 
 
 def install() -> None:
-    from .hooks import guarded
+    from .runtime.hooks import guarded
 
     for name in HOOKS:
         guarded(importlib.import_module(f".{name}", __name__).install)()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..probe.files import HIDDEN, PRIVATE
+from ..probe.protocol.files import HIDDEN, PRIVATE
 from ..settings import UsageError
 from . import bounds
 from .events import Event, is_event

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import probe
-from ..probe.plan import VARIABLE
+from ..probe.runtime.plan import VARIABLE
 from ..settings import Settings, UsageError
 from .orders import Start
 

@@ -14,8 +14,8 @@ from typing import Any
 from healrun_policies import Error, Option, Script
 from healrun_policies.units import size
 
-from ..probe import board
-from ..probe.channel import LARGEST_MESSAGE
+from ..probe.runtime import counters
+from ..probe.runtime.channel import LARGEST_MESSAGE
 from .events import Loop
 from .messages import Message, parse
 from .processes import dying_code
@@ -53,7 +53,7 @@ class Peer:
     options: list[Option] = field(default_factory=list)
 
     def count(self, name: str) -> int:
-        raw = b"" if self.board_file is None else os.pread(self.board_file, 8, 8 * board.FIELDS.index(name))
+        raw = b"" if self.board_file is None else os.pread(self.board_file, 8, 8 * counters.FIELDS.index(name))
         return int(struct.unpack("q", raw)[0]) if len(raw) == 8 else 0
 
     @property
@@ -66,11 +66,11 @@ class Peer:
 
     def set(self, name: str, value: int) -> None:
         if self.board_file is not None:
-            os.pwrite(self.board_file, struct.pack("q", value), 8 * board.FIELDS.index(name))
+            os.pwrite(self.board_file, struct.pack("q", value), 8 * counters.FIELDS.index(name))
 
     @property
     def activity(self) -> bytes:
-        return b"" if self.board_file is None else os.pread(self.board_file, 8 * (board.COMPLETED + 1), 0)
+        return b"" if self.board_file is None else os.pread(self.board_file, 8 * (counters.COMPLETED + 1), 0)
 
     def dumped(self) -> str:
         """What its faulthandler has written."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from ..probe.standby import VARIABLE
+from ..probe.lifecycle.standby import VARIABLE
 from .console import Console
 from .events import Loop
 from .logs import Routes

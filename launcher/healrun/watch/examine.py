@@ -13,8 +13,8 @@ import psutil
 from healrun_policies.diagnosis.hangs import Fetch, RankView
 from healrun_policies.model.stacks import Frame, Stack
 
-from ..probe.source import PROBE
-from ..probe.stacks import DUMP_SIGNAL
+from ..probe.runtime.source import PROBE
+from ..probe.runtime.stacks import DUMP_SIGNAL
 from ..supervisor import processes
 from ..supervisor.events import Loop
 from ..supervisor.probes import Peer, Probes

@@ -3,7 +3,7 @@
 import importlib
 import os
 
-from ..hooks import guarded
+from ..runtime.hooks import guarded
 
 
 def install() -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import channel, loaders
-from ..hooks import guarded, on_import, patch
-from ..plan import OVERRIDES
+from ..runtime import channel
+from ..runtime.hooks import guarded, on_import, patch
+from ..runtime.plan import OVERRIDES
+from ..training import loaders
 from .adapter import Adapter
 
 ADAPTER = Adapter("accelerate")

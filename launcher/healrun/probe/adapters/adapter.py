@@ -11,10 +11,12 @@ import contextlib
 import os
 from typing import Any, Iterator
 
-from .. import channel, companions, saves, steps
-from ..files import path_of
-from ..hooks import guarded
-from ..plan import PLAN
+from ..checkpoints import saves, sidecars
+from ..protocol.files import path_of
+from ..runtime import channel
+from ..runtime.hooks import guarded
+from ..runtime.plan import PLAN
+from ..training import steps
 
 _loop_owner: str | None = None
 
@@ -75,7 +77,7 @@ class Adapter:
         if done:
             saves.settle()
             if path and os.path.isdir(path):
-                companions.folder_saved(path, facts["step"])
+                sidecars.folder_saved(path, facts["step"])
         resume_from = path_of(facts.get("resume_from")) or path
         by = self.name if _loop_owner == self.name else None
         fields = {**facts, "path": path, "resume_from": resume_from, "by": by, "loop": self._loops, "done": done}

@@ -6,10 +6,12 @@ import glob
 import os
 from typing import Any
 
-from .. import channel, ranks, saves, spares, steps
-from ..contents import Contents
-from ..files import mark_at, path_of
-from ..hooks import guarded, on_import, patch
+from ..checkpoints import backups, saves
+from ..checkpoints.contents import Contents
+from ..protocol.files import mark_at, path_of
+from ..runtime import channel, ranks
+from ..runtime.hooks import guarded, on_import, patch
+from ..training import steps
 from .adapter import Adapter
 
 ADAPTER = Adapter("dcp")
@@ -75,5 +77,5 @@ def _report_load(reader: Any) -> None:
         return
     names = [".metadata", *(name for name in os.listdir(folder) if name.startswith(f"__{ranks.rank()}_"))]
     for path in (os.path.join(folder, name) for name in names):
-        spares.watch(path)
+        backups.watch(path)
         channel.send("loaded", path=path, mark=mark_at(path), kinds=sorted(_KINDS))

@@ -6,8 +6,8 @@ import json
 import os
 from typing import Any
 
-from .. import channel
-from ..hooks import guarded, on_import, patch
+from ..runtime import channel
+from ..runtime.hooks import guarded, on_import, patch
 from .adapter import Adapter
 
 ADAPTER = Adapter("deepspeed")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ..hooks import on_import, patch
-from ..plan import PLAN
+from ..runtime.hooks import on_import, patch
+from ..runtime.plan import PLAN
 from .adapter import Adapter
 
 ADAPTER = Adapter("fvcore")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..hooks import on_import, patch
+from ..runtime.hooks import on_import, patch
 from .adapter import Adapter
 
 ADAPTER = Adapter("mmcv")

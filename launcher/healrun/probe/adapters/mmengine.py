@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import loaders
-from ..hooks import guarded, on_import, patch
+from ..runtime.hooks import guarded, on_import, patch
+from ..training import loaders
 from .adapter import Adapter
 
 ADAPTER = Adapter("mmengine")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import loads, saves
-from ..hooks import on_import, patch
+from ..checkpoints import loads, saves
+from ..runtime.hooks import on_import, patch
 
 
 def install() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ..hooks import guarded, on_import, patch, with_arguments
+from ..runtime.hooks import guarded, on_import, patch, with_arguments
 from .adapter import Adapter
 
 ADAPTER = Adapter("transformers")

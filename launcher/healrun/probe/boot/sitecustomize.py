@@ -37,6 +37,6 @@ except ImportError as error:
 
 if "_HEALRUN_STANDBY" in os.environ:
     try:
-        __import__("_healrun_probe.standby").standby.stand_by()
+        __import__("_healrun_probe.lifecycle.standby").lifecycle.standby.stand_by()
     except BaseException:  # it must never go on to run the script
         os._exit(1)

@@ -1,0 +1,80 @@
+"""Tells what a saved object holds: weights, optimizer state, other training state, or none of these."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from ..protocol.files import holds_state
+from ..training import steps, weights
+
+_WEIGHT = re.compile(r"(^|[._])(weight|bias|running_mean|running_var)(_\w+)?$")
+_MODEL = re.compile(r"(^|_)(model|module|net|network|state_dict|params|generator|discriminator|ema)(_|$)")
+_DEEPEST = 4
+_LONGEST_LIST = 32  # a list of optimizers is short; a list of predictions is not worth walking
+
+
+class Contents:
+    def __init__(self, saved: Any, path: str | None = None) -> None:
+        self._torch = sys.modules["torch"]
+        self._trained = set(map(weights.address, steps.trained_weights())) - {0}
+        self._tensors: list[tuple[str, Any]] = []
+        self.kinds: set[str] = set()
+        self._walk(saved, "", 0)
+        # A pointer called "latest" is text. What torch.save writes under that name, with no weights, is results.
+        if not self.kinds and path and holds_state(path) and not os.path.basename(path).startswith("latest"):
+            self.kinds.add("extra")
+
+    def first_nan(self) -> str | None:
+        return next((name for name, tensor in self._tensors if weights.has_nan(tensor)), None)
+
+    def _walk(self, value: Any, name: str, depth: int) -> None:
+        torch = self._torch
+        if isinstance(value, torch.nn.Module):
+            self._add("weights", list(value.named_parameters()))
+        elif isinstance(value, torch.optim.Optimizer):
+            self._add_optimizer(value.state)
+        elif isinstance(value, torch.Tensor):
+            if isinstance(value, torch.nn.Parameter) or weights.address(value) in self._trained:
+                self._add("weights", [(name, value)])
+        elif depth > _DEEPEST:
+            return
+        elif isinstance(value, Mapping):
+            if "param_groups" in value and isinstance(value.get("state"), Mapping):
+                self._add_optimizer(value["state"])
+                return
+            self._add("weights", self._weights_in(value, name))
+            for key, item in islice(value.items(), 1000):
+                if not isinstance(item, torch.Tensor):
+                    self._walk(item, str(key), depth + 1)
+        elif isinstance(value, (list, tuple)):
+            for item in value[:_LONGEST_LIST]:
+                self._walk(item, name, depth + 1)
+        elif hasattr(value, "__dataclass_fields__") and hasattr(value, "__dict__"):
+            self._walk(vars(value), name, depth + 1)
+
+    def _weights_in(self, mapping: Mapping[Any, Any], name: str) -> list[tuple[str, Any]]:
+        """Where weights can be told from other buffers, only they count: a buffer may hold NaN on purpose."""
+        tensors = [(str(key), item) for key, item in mapping.items() if isinstance(item, self._torch.Tensor)]
+        found = [
+            (key, tensor)
+            for key, tensor in tensors
+            if weights.address(tensor) in self._trained or (_WEIGHT.search(key) and "." in key)
+        ]
+        is_state_dict = hasattr(mapping, "_metadata") or _MODEL.search(name.lower())
+        return found or (tensors if is_state_dict else [])
+
+    def _add_optimizer(self, state: Mapping[Any, Any]) -> None:
+        self.kinds.add("optimizer")
+        for entry in state.values():
+            if isinstance(entry, Mapping):
+                self._tensors += [(f"the optimizer's {key}", item) for key, item in entry.items()]
+
+    def _add(self, kind: str, tensors: list[tuple[str, Any]]) -> None:
+        if tensors:
+            self.kinds.add(kind)
+            self._tensors += tensors

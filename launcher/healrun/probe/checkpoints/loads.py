@@ -1,0 +1,112 @@
+"""Reports the checkpoints that the script loads, and the file that it failed to load."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Callable
+
+from ..protocol.files import mark_at, mark_in, path_of
+from ..runtime import channel, errors, ranks
+from ..runtime.hooks import guarded, on_audit, on_import, patch
+from ..runtime.plan import OVERRIDES, PLAN
+from ..runtime.source import users_files
+from ..training import steps
+from . import backups
+from .contents import Contents
+
+_MOST_LOADS_INSPECTED = 256  # beyond that, it is a data set
+_LOOKS_FOR_A_FILE = r"\b(exists|isfile|is_file|isdir|is_dir|glob|listdir|scandir|iterdir)\("
+_FINDS_ITS_CHECKPOINT = _LOOKS_FOR_A_FILE + r"(.*(ckpt|checkpoint|snapshot|latest|\.pt)|(.*\n){0,12}.*torch\.load\()"
+_loads = 0
+_last_opened: Any = None  # the file that a buffer was most likely read from
+_failed: dict[str, Any] = {}
+
+
+def install() -> None:
+    on_import("torch.serialization", lambda module: patch(module, "load", _load))
+    on_audit("open", _opening)
+    errors.witnesses.append(_witness)
+    steps.at_first_step.append(_look_for_loading_code)
+
+
+def _load(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    source = args[0] if args else kwargs.get("f")
+    if OVERRIDES.get("trust_own_checkpoints") and _is_own(source, _last_opened):
+        kwargs["weights_only"] = False
+    return watched(lambda: real(*args, **kwargs), source)
+
+
+def watched(read: Callable[[], Any], source: Any) -> Any:
+    """Call `read`, which loads an object from a path or a file."""
+    opened = _last_opened
+    try:
+        loaded = read()
+    except Exception as error:
+        _note_failure(error, source, opened)
+        raise
+    _report(loaded, source, opened)
+    return loaded
+
+
+def _opening(path: Any, mode: Any, flags: int) -> None:
+    global _last_opened
+    if mode == "r" and not isinstance(path, int):
+        _last_opened = path
+
+
+def _identify(source: Any, opened: Any) -> tuple[str | None, str | None]:
+    """The path and mark of what is being loaded."""
+    path = path_of(source)
+    if path:
+        return path, mark_at(path)
+    mark, path = mark_in(source), path_of(opened)
+    return (path if mark and mark_at(path) == mark else None), mark
+
+
+@guarded
+def _is_own(source: Any, opened: Any) -> bool:
+    """Whether this job wrote it. Unpickling runs code, so both the place and the content must agree."""
+    path, mark = _identify(source, opened)
+    return path in PLAN.get("checkpoint_files", ()) and mark in PLAN.get("own_marks", ())
+
+
+@guarded
+def _report(loaded: Any, source: Any, opened: Any) -> None:
+    global _loads
+    _loads += 1
+    if ranks.in_loader_worker() or steps.trained():
+        return
+    if _loads > _MOST_LOADS_INSPECTED and path_of(source) not in PLAN.get("checkpoint_files", ()):
+        return
+    path, mark = _identify(source, opened)
+    kinds = Contents(loaded, path).kinds
+    if kinds:
+        if path:
+            backups.watch(path)
+        channel.send("loaded", path=path, mark=mark, kinds=sorted(kinds))
+
+
+@guarded
+def _look_for_loading_code() -> None:
+    """A script that finds its own checkpoint shows no sign of it in a first run, except in its source.
+
+    A wrong guess costs only a warning, or the lack of one.
+    """
+    for path in users_files() if ranks.rank() == 0 else ():
+        with open(path, errors="replace") as file:
+            source = file.read(1 << 20)
+        if "load" in source and re.search(_FINDS_ITS_CHECKPOINT, source):
+            channel.fact("finds_its_checkpoint", True)
+
+
+@guarded
+def _note_failure(error: Exception, source: Any, opened: Any) -> None:
+    if not ranks.in_loader_worker():
+        _failed.update(error=id(error), path=_identify(source, opened)[0], own=_is_own(source, opened))
+
+
+@guarded
+def _witness(chain: list[BaseException]) -> dict[str, Any]:
+    if _failed.get("path") and _failed["error"] in map(id, chain):
+        return {"loading": _failed["path"], "loading_own": _failed["own"]}
+    return {}

@@ -1,0 +1,179 @@
+"""Reports each checkpoint file that torch.save writes, and whether its weights hold NaN."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import io
+import itertools
+import os
+import threading
+from typing import Any, Callable, Iterator
+
+from ..protocol.files import mark_at, mark_in, path_of, pattern_of
+from ..runtime import channel, ranks
+from ..runtime.hooks import guarded, on_audit, on_import, patch
+from ..training import steps
+from . import backups, sidecars
+from .contents import Contents
+
+_MOST_FILES_A_STEP = 128  # more than this is a cache or a dump of results
+_STEPS_TO_REACH_A_FILE = 20  # a buffer that takes longer was meant for the network
+# Other hooks add functions here, to be called when a save holds NaN.
+on_nan: list[Callable[[], Any]] = []
+_muted: list[None] = []
+_numbers = itertools.count()
+_files = {"step": 0, "count": 0}
+_background: dict[str, int] = {}  # the step of the checkpoint that a thread is writing, by each name in it so far
+_waiting: list[Save] = []  # saves whose bytes have yet to reach their file
+
+
+class Save:
+    def __init__(self, path: str | None, kinds: set[str], nan: str | None, step: int | None = None) -> None:
+        self.number, self.path, self.nan = next(_numbers), path, nan
+        self.stream: Any = None  # a compressor or the like, which has the last bytes until it is closed
+        self.mark: str | None = None  # of the buffer that was saved to
+        self.candidates: list[str] = []  # files that the buffer may have been written to
+        background = threading.current_thread() is not threading.main_thread() and not steps.in_training_thread()
+        self.step: int = step or (_background_step(path) if background and path else steps.position())
+        self._facts: dict[str, Any] = {"kinds": sorted(kinds), "nan": nan, "background": background}
+        self._facts["optimizer"] = None if background else steps.optimizer_state()
+        self.begin(path)
+
+    def begin(self, path: str | None) -> None:
+        self.path = path
+        channel.send("saving", number=self.number, path=path, step=self.step, **self._facts)
+
+    def end(self, complete: bool) -> None:
+        mark = spare = None
+        if complete and self.path:
+            backups.watch(self.path)
+            mark = mark_at(self.path)
+            # A buffer that went to the system's temporary folder is about to be moved to its real place.
+            passing = self.mark and os.path.dirname(self.path) == _temporary_folder()
+            spare = None if self.nan or passing else backups.keep(self.path)
+            steps.describe_next_steps()
+            sidecars.saved(self.path, self.step)
+        channel.send("saved", number=self.number, mark=mark, spare=spare)
+        for hook in on_nan if self.nan else ():
+            hook()
+
+
+def install() -> None:
+    on_import("torch.serialization", lambda module: patch(module, "save", _save))
+    on_audit("open", _opening)
+    steps.before_backward.append(settle)
+    backups.before_change.append(settle)
+    atexit.register(settle)
+    os.register_at_fork(after_in_child=_waiting.clear)
+
+
+def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(("obj", "f"), args), **kwargs)
+    return watched(lambda: real(*args, **kwargs), given.get("obj"), given.get("f"))
+
+
+def watched(write: Callable[[], Any], saved: Any, target: Any) -> Any:
+    """Call `write`, which saves an object to a path or a file."""
+    ignored = steps.compiling() or (_muted and not isinstance(target, (str, os.PathLike)))
+    save = None if ignored else _begin(saved, target)
+    complete = False
+    try:
+        result = write()
+        complete = True
+        return result
+    finally:
+        if save:
+            _end(save, target, complete)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For a framework that writes its shards as many saves to one stream, and reports them itself."""
+    _muted.append(None)
+    try:
+        yield
+    finally:
+        _muted.pop()
+
+
+@guarded
+def _begin(saved: Any, target: Any) -> Save | None:
+    if ranks.in_loader_worker():
+        return None
+    settle()
+    path = path_of(target)
+    if isinstance(target, (str, os.PathLike)):
+        backups.before_overwrite(path)  # torch opens the file in C++, which raises no audit event
+    if path and os.path.exists(path) and not os.path.isfile(path):
+        return None  # /dev/null, a pipe
+    contents = Contents(saved, path)
+    if not contents.kinds or (contents.kinds == {"extra"} and not steps.position()) or not _room_for_another():
+        return None
+    return Save(path, contents.kinds, _first_nan(contents))
+
+
+@guarded
+def _first_nan(contents: Contents) -> str | None:
+    try:
+        return contents.first_nan()
+    except RuntimeError:  # the device has failed, and the save is about to say so
+        return None
+
+
+def _temporary_folder() -> str:
+    import tempfile
+
+    return os.path.realpath(tempfile.gettempdir())
+
+
+def _room_for_another() -> bool:
+    step = steps.position()
+    _files.update(step=step, count=_files["count"] + 1 if _files["step"] == step else 1)
+    return _files["count"] <= _MOST_FILES_A_STEP
+
+
+def _background_step(path: str) -> int:
+    """Training moves on while a thread writes, so its files belong together until a name comes round again."""
+    if pattern_of(path) in _background:
+        _background.clear()
+    return _background.setdefault(pattern_of(path), next(iter(_background.values()), steps.position()))
+
+
+@guarded
+def _end(save: Save, target: Any, complete: bool) -> None:
+    file = getattr(target, "file", target)  # tempfile wraps its files
+    direct = isinstance(file, (str, os.PathLike, io.FileIO, io.BufferedWriter, io.BufferedRandom))
+    if complete and save.path and not direct:
+        save.stream = target
+        _waiting.append(save)
+        return
+    save.end(complete)
+    if complete and not save.path:
+        save.mark = mark_in(target)
+        if save.mark:
+            _waiting[:] = [*_waiting[-7:], save]
+
+
+def _opening(path: Any, mode: Any, flags: int) -> None:
+    if _waiting and flags & (os.O_WRONLY | os.O_RDWR) and (name := path_of(path)):
+        for save in _waiting:
+            save.candidates = [*save.candidates[-7:], name]
+
+
+@guarded
+def settle() -> None:
+    """Report the saves that have reached a file since: through a buffer, or a stream now closed."""
+    for save in list(_waiting):
+        if save.stream is not None:
+            arrived = getattr(save.stream, "closed", True)
+        else:
+            path = next((path for path in save.candidates if mark_at(path) == save.mark), None)
+            arrived = path is not None
+        if arrived and save in _waiting:
+            _waiting.remove(save)
+            if save.stream is None:
+                save.begin(path)
+            save.end(complete=True)
+        elif save.stream is None and steps.position() > save.step + _STEPS_TO_REACH_A_FILE:
+            _waiting.remove(save)

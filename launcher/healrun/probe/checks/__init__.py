@@ -1,0 +1,1 @@
+"""These hooks look for training that has gone wrong without an error."""

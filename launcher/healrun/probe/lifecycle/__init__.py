@@ -1,0 +1,1 @@
+"""These hooks concern how a process starts and ends, and what it shares with its successor."""

@@ -1,0 +1,1 @@
+"""These hooks carry out the remedies that act inside a rank."""

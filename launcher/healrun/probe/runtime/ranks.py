@@ -1,0 +1,68 @@
+"""Tells the supervisor which processes are ranks, also those that the script starts itself."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, Callable
+
+from . import channel, counters
+from .hooks import guarded, on_import, patch
+from .plan import PLAN
+
+# Other hooks add functions here, to be called when the process turns out to be a rank.
+on_announce: list[Callable[[], None]] = []
+_rank: int | None = None
+
+
+def install() -> None:
+    on_import("torch.distributed.distributed_c10d", _patch_c10d)
+    on_import("torch.multiprocessing.spawn", lambda module: patch(module, "_wrap", _spawned))
+    on_import("multiprocessing.popen_fork", lambda module: patch(module.Popen, "poll", _poll))
+
+
+def rank() -> int:
+    return int(PLAN.get("rank", 0)) if _rank is None else _rank
+
+
+def in_loader_worker() -> bool:
+    worker = sys.modules.get("torch.utils.data._utils.worker")
+    return getattr(worker, "_worker_info", None) is not None
+
+
+@guarded
+def announce(number: int | None = None, world_size: int | None = None) -> None:
+    global _rank
+    _rank = rank() if number is None else number
+    channel.send("rank", rank=_rank, world_size=world_size)
+    counters.share()
+    for hook in on_announce:
+        guarded(hook)()
+
+
+def _patch_c10d(c10d: Any) -> None:
+    @guarded
+    def joined() -> None:
+        announce(c10d.get_rank(), c10d.get_world_size())
+
+    def init_process_group(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = real(*args, **kwargs)
+        joined()
+        return result
+
+    patch(c10d, "init_process_group", init_process_group)
+
+
+def _spawned(real: Any, function: Any, index: int, /, *args: Any, **kwargs: Any) -> Any:
+    if os.environ.get("WORLD_SIZE") == "1" and _rank is None:
+        announce(index)  # the best guess, should it fail before it joins a process group
+    return real(function, index, *args, **kwargs)
+
+
+def _poll(real: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Only a process's parent learns how it ended."""
+    running = child.returncode is None
+    code = real(child, *args, **kwargs)
+    if running and code:
+        channel.send("child_exit", pid=child.pid, code=code)
+    return code

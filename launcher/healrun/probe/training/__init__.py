@@ -1,0 +1,1 @@
+"""These hooks follow the training: its steps, batches, collectives and devices."""

@@ -1,0 +1,102 @@
+"""How far each process group has got, and the timeout that the plan gives it."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from datetime import timedelta
+from typing import Any
+
+from ..runtime import channel
+from ..runtime.hooks import guarded, on_import, patch, with_arguments
+from ..runtime.plan import OVERRIDES
+
+# The flight recorders, and whether listing their entries is safe. NCCL's queries CUDA, which can hang.
+_RECORDERS = {"nccl": ("_dump_nccl_trace_json", False), "gloo": ("_dump_fr_trace_json", True)}
+_MOST_PENDING = 20
+_BATCH = "nccl:coalesced"  # the entry of a whole batch_isend_irecv
+
+_shortest_timeout = float("inf")
+
+
+def install() -> None:
+    on_import("torch.distributed.distributed_c10d", lambda c10d: patch(c10d, "_new_process_group_helper", _new_group))
+    on_import("torch.version", _handle_errors_on_old_torch)
+
+
+def _handle_errors_on_old_torch(version: Any) -> None:
+    """Its own torchrun sets this variable under its old name. Without it, an NCCL collective never times out."""
+    old = tuple(map(int, version.__version__.split(".")[:2])) < (2, 2)
+    if old and "TORCH_NCCL_ASYNC_ERROR_HANDLING" in os.environ:
+        os.environ.setdefault("NCCL_ASYNC_ERROR_HANDLING", "1")
+
+
+def status() -> dict[str, list[Any]]:
+    """The last collective enqueued and the last completed, by group. Old torch does not know the second."""
+    groups: dict[str, list[Any]] = {}
+    for backend, (reader, _) in _RECORDERS.items():
+        for number, group in _read(reader, entries=False).get("pg_status", {}).items():
+            counts = group["last_enqueued_collective"], group["last_completed_collective"]
+            if backend != "nccl" or int(counts[0]) >= 0:  # under TORCH_NCCL_BLOCKING_WAIT it counts nothing
+                groups[f"{backend}:{number}"] = [max(0, int(count)) for count in counts]
+    return groups or _sequence_numbers()
+
+
+def pending(groups: dict[str, list[Any]], certain_hang: bool) -> list[dict[str, Any]]:
+    """The collectives that have not finished, oldest first, as far as they can be listed. It corrects `groups`."""
+    found = []
+    for backend, (reader, safe) in _RECORDERS.items():
+        own = [counts for name, counts in groups.items() if name.startswith(f"{backend}:")]
+        if own and (safe or certain_hang):
+            # gloo leaves finished entries in the state "scheduled".
+            entries = _read(reader, entries=True).get("entries", ())
+            unfinished = [e for e in entries if not e.get("retired") and e.get("state") != "completed"]
+            if any(entry["profiling_name"] == _BATCH for entry in entries):  # its parts are never marked finished
+                unfinished = [e for e in unfinished if not e.get("is_p2p") or e["profiling_name"] == _BATCH]
+            found += unfinished
+            for counts in () if unfinished else own:
+                counts[1] = counts[0]  # the last to complete need not be the last that was enqueued
+    return [_describe(entry) for entry in found[:_MOST_PENDING]]
+
+
+def _describe(entry: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "group": str(entry["process_group"][0]),
+        "number": None if entry.get("is_p2p") else entry.get("collective_seq_id"),
+        "operation": entry["profiling_name"].partition(":")[2],
+        "sizes": str(entry.get("input_sizes"))[:100],
+    }
+
+
+def _read(reader: str, entries: bool) -> Any:
+    dump = getattr(sys.modules.get("torch._C._distributed_c10d"), reader, None)
+    return json.loads(dump(entries, False)) if dump else {}
+
+
+def _sequence_numbers() -> dict[str, list[Any]]:
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    groups: dict[str, list[Any]] = {}
+    for group, name in list(getattr(c10d, "_pg_names", {}).items()):
+        try:
+            groups[str(name)] = [group._get_sequence_number_for_group(), None]
+        except (AttributeError, RuntimeError):  # a backend that keeps no count
+            continue
+    return groups
+
+
+def _new_group(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _with_timeout(real, args, kwargs) or (args, kwargs)
+    return real(*args, **kwargs)
+
+
+@guarded
+def _with_timeout(real: Any, args: Any, kwargs: Any) -> Any:
+    global _shortest_timeout
+    given = kwargs.get("timeout")
+    if given is None:
+        return None
+    timeout = max(given, timedelta(seconds=OVERRIDES.get("collective_timeout", 0)))
+    _shortest_timeout = min(_shortest_timeout, timeout.total_seconds())
+    channel.fact("collective_timeout", _shortest_timeout)
+    return with_arguments(real, args, kwargs, timeout=timeout)

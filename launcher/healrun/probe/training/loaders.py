@@ -1,0 +1,161 @@
+"""Counts and times batches, says which sample is being fetched, and caps the loaders as the plan says."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any, Callable, Iterator
+
+from ..runtime import channel, counters, errors, stacks
+from ..runtime.hooks import guarded, on_import, patch
+from ..runtime.plan import OVERRIDES
+from . import heartbeat, skips, steps
+
+# Other hooks add functions here, to be called as each batch is handed to the script.
+after_batch: list[Callable[[], None]] = []
+_batch_cap: int | None = OVERRIDES.get("batch_cap")
+_most = {"workers": 0, "prefetch": 0}
+_sizes_in_training: set[int | None] = set()
+_batch_size: int | None = None  # of the loader that yielded last
+
+
+def install() -> None:
+    on_import("torch.utils.data.dataloader", _patch_loaders)
+    on_import("torch.utils.data._utils.fetch", lambda module: patch(module._MapDatasetFetcher, "fetch", _fetch))
+    on_import("torch.utils.data._utils.worker", lambda module: patch(module, "_worker_loop", _worker_loop))
+    steps.at_first_step.append(lambda: channel.fact("batch_size", _batch_size))
+
+
+def cap_batch(size: int) -> None:
+    global _batch_cap
+    _batch_cap = min(size, _batch_cap or size)
+
+
+def _patch_loaders(module: Any) -> None:
+    patch(module.DataLoader, "__init__", _init)
+    patch(module._BaseDataLoaderIter, "__next__", _next)
+
+
+def _init(real: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    real(loader, *args, **kwargs)
+    _cap(loader)
+
+
+@guarded
+def _cap(loader: Any) -> None:
+    """Caps, not cuts: frameworks build a loader again from the first one's values."""
+    cap, sampler = _batch_cap, loader.batch_sampler
+    if cap and isinstance(getattr(sampler, "batch_size", None), int) and sampler.batch_size > cap:
+        sampler.batch_size = cap
+        vars(loader).update(batch_size=loader.batch_size and cap)  # the loader refuses to have it set
+    if not loader.num_workers:
+        return
+    iterable = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
+    if iterable:
+        channel.fact("iterable_in_workers", True)
+    if iterable or loader.worker_init_fn:
+        channel.fact("needs_a_worker", True)
+    loader.num_workers = min(loader.num_workers, OVERRIDES.get("workers", loader.num_workers))
+    loader.prefetch_factor = min(loader.prefetch_factor, OVERRIDES.get("prefetch", loader.prefetch_factor))
+    for name, value in ("workers", loader.num_workers), ("prefetch", loader.prefetch_factor):
+        _most[name] = max(_most[name], value)
+        channel.fact(name, _most[name])
+    if not loader.num_workers:  # these are refused without workers
+        unset = None if int(sys.modules["torch"].__version__.split(".")[0]) >= 2 else 2
+        vars(loader).update(prefetch_factor=unset, persistent_workers=False, timeout=0)
+        loader.multiprocessing_context = None
+
+
+def _next(real: Any, iterator: Any, /) -> Any:
+    counts, start = counters.counts, time.monotonic_ns()
+    counts[counters.FETCHING] = 1
+    try:
+        batch = skips.next_batch(real, iterator) if skips.BATCHES else real(iterator)
+    except StopIteration:
+        counts[counters.RAN_OUT_AFTER] = getattr(iterator, "_num_yielded", 0)
+        raise
+    finally:
+        counts[counters.FETCHING] = 0
+        counts[counters.FETCH_NS] += time.monotonic_ns() - start
+    _count(iterator)
+    return batch
+
+
+@guarded
+def _count(iterator: Any) -> None:
+    global _batch_size
+    counters.counts[counters.BATCHES] += 1
+    counters.counts[counters.RAN_OUT_AFTER] = 0
+    sampler = getattr(iterator, "_index_sampler", None)
+    size = getattr(sampler, "batch_size", None)
+    _batch_size = size if isinstance(size, int) else None
+    if not steps.trained() and sys.modules["torch"].is_grad_enabled():
+        channel.fact("batch_size", _batch_size)
+        _sizes_in_training.add(_batch_size)
+        channel.fact("mixed_batches", len(_sizes_in_training) > 1)
+    for hook in after_batch:
+        hook()
+
+
+class _Indices(list):  # type: ignore[type-arg]
+    """A batch's indices. Whoever walks them leaves the one in hand on the board."""
+
+    def __iter__(self) -> Iterator[int]:
+        for index in super().__iter__():
+            counters.counts[counters.SAMPLE] = index + 1
+            yield index
+        counters.counts[counters.SAMPLE] = 0
+
+    def __reduce__(self) -> Any:
+        return list, (self[:],)
+
+
+def _fetch(real: Any, fetcher: Any, indices: Any, /) -> Any:
+    indices = _watched(fetcher, indices) or indices
+    try:
+        return real(fetcher, indices)
+    finally:
+        counters.counts[counters.BATCH_KEY] = counters.counts[counters.SAMPLE] = 0
+
+
+@guarded
+def _watched(fetcher: Any, indices: Any) -> _Indices | None:
+    plain = type(indices) is list and all(type(index) is int and 0 <= index < 1 << 62 for index in indices)
+    if not (plain and fetcher.auto_collation):
+        return None
+    if "_healrun_size" not in vars(fetcher):
+        fetcher._healrun_size = _length(fetcher.dataset)
+    indices = skips.replace(indices, fetcher._healrun_size)
+    counters.counts[counters.DATASET_SIZE] = fetcher._healrun_size
+    counters.counts[counters.BATCH_KEY] = skips.key_of(indices)
+    return _Indices(indices)
+
+
+def _length(dataset: Any) -> int:
+    try:
+        return len(dataset)
+    except Exception:
+        return 0
+
+
+def _worker_loop(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _announce_worker()
+    return real(*args, **kwargs)
+
+
+@guarded
+def _announce_worker() -> None:
+    from multiprocessing.queues import Queue
+
+    channel.send("worker")
+    counters.share()
+    stacks.share()
+    heartbeat.start_listener()
+
+    def on_feeder_error(error: Exception, item: Any) -> None:
+        # The queue only prints this and drops the batch, for which the rank then waits for ever.
+        errors.report(error, kind="lost_batch")
+        real(error, item)
+
+    real = Queue._on_queue_feeder_error  # type: ignore[attr-defined]
+    Queue._on_queue_feeder_error = staticmethod(on_feeder_error)  # type: ignore[attr-defined]
