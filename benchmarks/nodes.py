@@ -18,13 +18,14 @@ from unittest import mock
 import msgspec  # noqa: F401 - imported once here, as is torch, rather than in every node
 import torch.distributed.elastic.rendezvous.c10d_rendezvous_backend  # noqa: F401
 
-from healrun.cluster import link, post, roles, wire
+from healrun.cluster import link, mailbox, roles, wire
 from healrun.gpus import host
+from healrun.job import build
+from healrun.job.leader import run_job
+from healrun.node import agent
+from healrun.node.attempt import Attempt
+from healrun.node.requests import Condition
 from healrun.settings import Rendezvous, Settings
-from healrun.supervisor import member, node
-from healrun.supervisor.attempt import Attempt
-from healrun.supervisor.job import run_job
-from healrun.supervisor.orders import Condition
 from healrun_policies import Cause, Evidence, Exit
 
 RANKS = 8  # on each node
@@ -42,7 +43,7 @@ class Shared:
 def simulate(number, count, port, shared):
     class CountedStore:
         def __init__(self, *args):
-            self._store = post.open_store(*args)
+            self._store = mailbox.open_store(*args)
 
         def __getattr__(self, name):
             shared.calls[number] += 1
@@ -84,11 +85,11 @@ def simulate(number, count, port, shared):
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     link.open_store = roles.open_store = CountedStore
-    wire.open_link, member.Attempt = open_link, SimulatedAttempt
-    node.Processes, host.Monitor = mock.Mock(), lambda: mock.Mock(fresh=list, latest=list)
+    wire.open_link, agent.Attempt = open_link, SimulatedAttempt
+    build.Processes, host.Monitor = mock.Mock(), lambda: mock.Mock(fresh=list, latest=list)
     rendezvous = Rendezvous("c10d", "127.0.0.1", port, "bench", (count, count), number, is_host=number == 0, silence=60)
     with mock.patch("healrun_policies.model.policy.BACK_OFF", (0.0,) * FAILURES):
-        os._exit(run_job(node.Node(Settings(("true",), (), "python", RANKS, rendezvous=rendezvous)), ["healrun"]))
+        os._exit(run_job(build.Node(Settings(("true",), (), "python", RANKS, rendezvous=rendezvous)), ["healrun"]))
 
 
 def measure(count):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from healrun.supervisor.plug_ins import load_policies
+from healrun.job.plug_ins import load_policies
 from healrun_policies import Cause, Checkpoint, Diagnosis, Evidence, Failure, History, Plan, Script
 from healrun_policies.planning.decide import Limits, decide
 

@@ -8,12 +8,6 @@ from healrun_policies.planning.decide import Limits
 
 from .template import Template
 
-STDOUT, STDERR = 1, 2  # both the file descriptors, and the bits of --redirects and --tee
-
-
-class UsageError(Exception):
-    """The command cannot be run as given. The message is one line for the user."""
-
 
 @dataclass(frozen=True)
 class LogSettings:

@@ -216,7 +216,7 @@ def test_a_fault_in_the_probe_is_reported_once_and_spares_the_training(train, cl
 
 def test_a_bug_in_a_watcher_is_reported_once_and_spares_the_job(train, tmp_path, clean):
     sabotage = """
-        from healrun.watch.memory import Memory
+        from healrun.watchers.memory import Memory
         Memory.look = Memory.last_look = lambda *_: 1 / 0
         policy = lambda *_: ()
     """

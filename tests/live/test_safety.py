@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import HEALRUN, wait_for, write
-from healrun.supervisor.janitor import remove_shared_memory
+from healrun.system.cleanup import remove_shared_memory
 
 NOBODY = 65534
 

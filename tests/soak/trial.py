@@ -13,7 +13,7 @@ import psutil
 from harness import HEALRUN, Job, free_port, wait_for
 from healrun.record import journal
 from healrun.record.report import build_report
-from healrun.settings import UsageError
+from healrun.system.errors import UsageError
 
 from .faults import FAULTS
 from .witness import Witness

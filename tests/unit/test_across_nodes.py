@@ -10,16 +10,18 @@ import pytest
 
 from healrun.checkpoints import sharing
 from healrun.checkpoints.catalog import Catalog, File
-from healrun.checkpoints.checkpoints import Checkpoints
-from healrun.cli import flags, meeting
+from healrun.checkpoints.tracker import Checkpoints
+from healrun.cli import flags
+from healrun.cli.rendezvous import for_nodes, within_srun
 from healrun.cli.submit import submit
-from healrun.cluster import sbatch, slurm, wire
-from healrun.cluster.allocation import Allocation, fate_of
-from healrun.cluster.cards import Card, conflict
+from healrun.cluster import wire
 from healrun.cluster.lease import Lease
-from healrun.cluster.post import FollowerPost, LeaderPost
-from healrun.settings import UsageError
-from healrun.supervisor.orders import Standing
+from healrun.cluster.mailbox import FollowerPost, LeaderPost
+from healrun.cluster.node_info import Card, conflict
+from healrun.node.requests import Standing
+from healrun.slurm import commands, sbatch
+from healrun.slurm.allocation import Allocation, fate_of
+from healrun.system.errors import UsageError
 from healrun_policies import Cause, Diagnosis, Error, Evidence, Exit, Grade, History, Option, Plan, Script
 from healrun_policies.diagnosis import across as weighing
 from healrun_policies.diagnosis.across import Loss, diagnose_job
@@ -252,8 +254,8 @@ STEP = {
 
 
 def in_srun(*words, **env):
-    values = meeting.within_srun(flags.parse(words, {})[0], {**STEP, **env})
-    return values["nproc_per_node"], meeting.for_nodes(values)
+    values = within_srun(flags.parse(words, {})[0], {**STEP, **env})
+    return values["nproc_per_node"], for_nodes(values)
 
 
 def test_srun_supplies_what_the_command_leaves_open():
@@ -278,7 +280,7 @@ def test_srun_supplies_what_the_command_leaves_open():
     ],
 )
 def test_only_a_cancelled_job_has_no_next_allocation(fields, requeue):
-    fate = fate_of(slurm.parse_job(f"JobId=7 JobName=a Reason=TimeLimit Restarts=9\n   {fields}\n"), restarts=1)
+    fate = fate_of(commands.parse_job(f"JobId=7 JobName=a Reason=TimeLimit Restarts=9\n   {fields}\n"), restarts=1)
     assert (fate.wants_requeue or fate.requeued) == requeue
 
 
@@ -328,7 +330,7 @@ def test_submit_refuses_options_that_would_leave_gpus_idle(options):
 def test_a_node_is_excluded_only_if_enough_of_its_kind_remain(monkeypatch):
     def excludable(nodes):
         answers = {"sinfo": nodes, "scontrol": "JobId=7\n NumNodes=2 Partition=all BatchFlag=1"}
-        monkeypatch.setattr(slurm, "call", lambda command, *_: answers[command])
+        monkeypatch.setattr(commands, "call", lambda command, *_: answers[command])
         allocation = Allocation({"SLURM_JOB_ID": "7"}, 30)
         allocation.fate()
         return allocation.can_exclude("a")

@@ -13,17 +13,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import ROOT
-from healrun.checkpoints.check import flaw_in, flaw_in_companion, holds_optimizer
-from healrun.checkpoints.checkpoints import Checkpoints
+from healrun.checkpoints.formats import flaw_in, flaw_in_companion, holds_optimizer
+from healrun.checkpoints.tracker import Checkpoints
 from healrun.cli import status
 from healrun.cli.explain import as_text, explain_logs
 from healrun.probe.runtime.channel import LARGEST_MESSAGE
+from healrun.ranks.probe_server import Probes
 from healrun.record import journal, text
 from healrun.record.page import page
 from healrun.record.report import build_report
-from healrun.settings import UsageError
-from healrun.supervisor.events import Loop
-from healrun.supervisor.probes import Probes
+from healrun.system.errors import UsageError
+from healrun.system.event_loop import Loop
 from healrun_policies import Cause, Evidence, Exit
 from healrun_policies.diagnosis.diagnose import diagnose
 

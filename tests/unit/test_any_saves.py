@@ -21,12 +21,12 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from healrun.checkpoints import checker, disk
-from healrun.checkpoints.checkpoints import Checkpoints
+from healrun.checkpoints import checker, storage
+from healrun.checkpoints.tracker import Checkpoints
 from healrun.probe.checkpoints import backups, saves, sidecars
 from healrun.probe.runtime import channel, counters, hooks, plan
-from healrun.supervisor.messages import parse
-from healrun.supervisor.probes import Peer
+from healrun.ranks.messages import parse
+from healrun.ranks.probe_server import Peer
 
 
 class Crash(BaseException):
@@ -211,7 +211,7 @@ rooms = st.sampled_from([1 << 40, 0])
 )
 @given(st.lists(st.tuples(actions, crashes, st.integers(0, 8)), max_size=10), st.booleans(), rooms)
 def test_no_order_of_saves_renames_and_crashes_loses_the_last_good_checkpoint(story, links, room):
-    free = mock.patch.object(disk, "free_space", lambda path: room)
+    free = mock.patch.object(storage, "free_space", lambda path: room)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(plan.PLAN), free:
         job = Job(Path(folder).resolve(), links)
         for action, crash_after, turns in [(("save", "last.pt"), None, 0), *story]:

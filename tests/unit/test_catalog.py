@@ -6,13 +6,13 @@ import pytest
 import safetensors.torch
 import torch
 
-from healrun.checkpoints import disk
+from healrun.checkpoints import storage
+from healrun.checkpoints.backups import Spares
 from healrun.checkpoints.catalog import Catalog, File
-from healrun.checkpoints.check import flaw_in
-from healrun.checkpoints.proof import losses
-from healrun.checkpoints.spares import Spares
+from healrun.checkpoints.formats import flaw_in
 from healrun.probe.checkpoints.contents import Contents
 from healrun.probe.training import weights
+from healrun.watchers.resume_check import losses
 
 FULL = ("weights", "optimizer")
 
@@ -156,7 +156,7 @@ def test_contents_tell_checkpoints_from_results_and_nan_from_infinity():
 def test_a_pointer_file_is_turned_to_the_good_checkpoint(tmp_path, ending):
     (tmp_path / "last_checkpoint").write_bytes(f"epoch_3.pt{ending}".encode())
     (tmp_path / "log.txt").write_text("saved epoch_3.pt")
-    disk.repoint(str(tmp_path / "epoch_3.pt"), str(tmp_path / "epoch_2.pt"), "job")
+    storage.repoint(str(tmp_path / "epoch_3.pt"), str(tmp_path / "epoch_2.pt"), "job")
     assert (tmp_path / "last_checkpoint").read_bytes() == f"epoch_2.pt{ending}".encode()
     assert (tmp_path / "log.txt").read_text() == "saved epoch_3.pt"
 

@@ -9,7 +9,7 @@ import pytest
 
 from healrun.cli.explain import explain_logs
 from healrun.record.text import failure
-from healrun.settings import UsageError
+from healrun.system.errors import UsageError
 from healrun_policies import Cause
 from healrun_policies.builtin import ADVICE
 

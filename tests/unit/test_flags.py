@@ -8,7 +8,7 @@ from torch.distributed.run import get_args_parser
 
 from healrun.cli import flags
 from healrun.cli.run import to_settings
-from healrun.settings import UsageError
+from healrun.system.errors import UsageError
 from healrun.template import Template
 from healrun_policies import Option
 

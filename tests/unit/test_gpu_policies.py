@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness import write
-from healrun.gpus.gpus import Gpus
+from healrun.gpus.assignment import Gpus
 from healrun.gpus.quarantine import DURATION, Quarantine
 from healrun.gpus.self_test import self_test
 from healrun_policies import History, Option, Plan
@@ -203,7 +203,7 @@ def test_the_self_test_passes_sound_arithmetic_and_fails_unsound(tmp_path, monke
     ],
 )
 def test_a_self_test_proves_nothing_when_the_libraries_do_not_match(monkeypatch, error, proof):
-    monkeypatch.setattr("healrun.supervisor.interpreter.ask", lambda *_, **__: {"error": error})
+    monkeypatch.setattr("healrun.system.interpreter.ask", lambda *_, **__: {"error": error})
     assert bool(self_test("python", "GPU-a").flaw) == proof
 
 

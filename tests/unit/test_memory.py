@@ -5,11 +5,11 @@ import pytest
 
 from harness import write
 from healrun.cli import flags
-from healrun.settings import UsageError
+from healrun.system.cgroups import KernelLimits
+from healrun.system.errors import UsageError
 from healrun.template import Template
-from healrun.watch.limits import KernelLimits
-from healrun.watch.memory import Memory
-from healrun.watch.watcher import Scene
+from healrun.watchers.memory import Memory
+from healrun.watchers.watcher import Scene
 from healrun_policies import Cause, Grade, History, Option, Plan
 from healrun_policies.diagnosis.footprint import Footprint, Sample, about_to_be_killed, leak_in
 from healrun_policies.planning.decide import Limits
@@ -77,7 +77,7 @@ def test_a_sigkill_is_an_oom_only_if_the_kernels_count_rose(watcher, tmp_path):
 def test_the_watcher_acts_before_a_cgroups_limit_is_reached(watcher, tmp_path, monkeypatch):
     for tick, used in enumerate(range(7 * G, 8 * G, G // 16)):
         write(tmp_path / "sys/fs/cgroup/slurm/job/memory.stat", f"anon {used}")
-        monkeypatch.setattr("healrun.watch.memory.resident", lambda pid, used=used: used)
+        monkeypatch.setattr("healrun.watchers.memory.resident", lambda pid, used=used: used)
         if finding := watcher.look(tick / 5):
             break
     assert finding.cause == Cause.HOST_OOM and "its cgroup's limit (8.0 GiB)" in finding.summary

@@ -11,15 +11,16 @@ import psutil
 import pytest
 
 from harness import HEALRUN, ROOT
-from healrun.checkpoints.checkpoints import SECONDS_BETWEEN_ENTRIES
+from healrun.checkpoints.tracker import SECONDS_BETWEEN_ENTRIES
 from healrun.cli import config
-from healrun.cluster import post
+from healrun.cluster import mailbox
 from healrun.gpus.quarantine import Quarantine
 from healrun.record import journal, text
 from healrun.record.bounds import Pace
 from healrun.record.redact import Redactor
 from healrun.record.report import build_report
-from healrun.settings import UsageError
+from healrun.system.errors import UsageError
+from healrun.system.text import printable
 from healrun_policies import Remedy
 
 
@@ -90,9 +91,7 @@ def test_a_node_that_is_gone_does_not_speak_for_a_job_that_goes_on(tmp_path, las
 
 
 def test_quoted_text_cannot_steer_the_terminal(path):
-    assert "  killed: rank 1 died" in text.printable("\n".join(text.report(build_report(journal.read(path))))).split(
-        "\n"
-    )
+    assert "  killed: rank 1 died" in printable("\n".join(text.report(build_report(journal.read(path))))).split("\n")
 
 
 @pytest.mark.parametrize(
@@ -197,9 +196,9 @@ def test_a_pipe_in_a_files_place_is_refused(tmp_path):
 
 
 def test_a_message_between_nodes_that_is_damaged_or_too_large_is_dropped(monkeypatch):
-    monkeypatch.setattr(post, "LARGEST_MESSAGE", 100)
-    packed = [post._pack("x" * 90), post._pack("x" * 900), b"noise"]
-    assert list(map(post._unpack, packed)) == [["x" * 90], [], []]
+    monkeypatch.setattr(mailbox, "LARGEST_MESSAGE", 100)
+    packed = [mailbox._pack("x" * 90), mailbox._pack("x" * 900), b"noise"]
+    assert list(map(mailbox._unpack, packed)) == [["x" * 90], [], []]
 
 
 def test_paths_and_ids_that_only_resemble_a_secret_are_left_alone():

@@ -4,7 +4,7 @@ import json
 
 from harness import ROOT
 from healrun.cluster import wire
-from healrun.cluster.requeue import Carry
+from healrun.job.requeue import Carry
 
 STORED = ROOT / "tests" / "stored" / "requeue-1.json"
 

@@ -7,7 +7,7 @@ import pytest
 
 from harness import HEALRUN, ROOT
 from healrun.cli import flags
-from healrun.settings import UsageError
+from healrun.system.errors import UsageError
 from healrun_policies.builtin import REMEDIES
 from ladders import Story, failure
 

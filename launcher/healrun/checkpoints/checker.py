@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 
 from ..probe.protocol.files import mark_at
-from . import disk
+from . import storage
 from .catalog import GONE, UNREAD, Catalog, File, FileSet
-from .check import flaw_in, flaw_in_companion, stamp_of
+from .formats import flaw_in, flaw_in_companion, stamp_of
 
 Call = Callable[[], None]
 
@@ -48,13 +48,13 @@ class Checker:
 
     def _checked(self, file: File, flaw: str | None, stamp: tuple[int, int] | None) -> None:
         self.busy = False
-        if flaw != GONE or not disk.locate(file):  # else it was on the move, and gets another turn
+        if flaw != GONE or not storage.locate(file):  # else it was on the move, and gets another turn
             file.checked, file.flaw, file.stamp = True, flaw, stamp
         self._on_checked()
 
 
 def _inspect(file: File) -> tuple[str | None, tuple[int, int] | None]:
-    path = disk.locate(file)
+    path = storage.locate(file)
     if not path:
         return GONE, None
     stamp = stamp_of(path)

@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from ..probe.protocol.files import mark_at, pattern_of
-from . import disk
+from . import storage
 from .catalog import Catalog, File, FileSet
-from .check import flaw_in, stamp_of
+from .formats import flaw_in, stamp_of
 
 
 def examine(catalog: Catalog, path: str, attempt: int) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def _has_stand_in(catalog: Catalog, path: str, attempt: int) -> bool:
     for file in (file for saved in catalog.good() for file in saved.sound_files):
         if os.path.dirname(file.path) == os.path.dirname(path) and pattern_of(file.path) == pattern_of(path):
             return True
-    if found := disk.predecessor(path):
+    if found := storage.predecessor(path):
         name, place = found
         kinds = frozenset({"weights", "optimizer"})
         file = File(name, 0, kinds, mark_at(place), place, checked=True, stamp=stamp_of(place))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 from ..probe.protocol.files import mark_at, pattern_of
-from . import disk
+from . import storage
 from .catalog import GONE, TORN, Catalog, File, FileSet
 
 OnSetAside = Callable[[str, str, str], None]  # the path, where it went, and its flaw
@@ -21,14 +21,14 @@ def restore(
 
     def set_aside(path: str, flaw: str) -> None:
         with contextlib.suppress(FileNotFoundError):  # another node was first
-            on_set_aside(path, disk.set_aside(path, job), flaw)
+            on_set_aside(path, storage.set_aside(path, job), flaw)
         emptied.append(path)
 
     def put_back(file: File, path: str) -> None:
-        if not file.keeper and mark_at(path) != file.mark and (source := disk.locate(file)):
+        if not file.keeper and mark_at(path) != file.mark and (source := storage.locate(file)):
             if os.path.lexists(path):
                 set_aside(path, TORN if file.replaced else "is not the checkpoint that was saved there")
-            disk.put_back(source, path)
+            storage.put_back(source, path)
 
     later = [s for s in catalog.sets if s.origin != "loaded" and s.step >= (chosen.step if chosen else 0)]
     for saved in reversed(later):
@@ -66,7 +66,7 @@ def restore(
     good = [*(file.path for file in chosen.sound_files), chosen.folder or ""] if chosen else []
     for path in gone:
         with contextlib.suppress(OSError):  # the proof of the resume will show if this mattered
-            disk.repoint(path, next((name for name in good if pattern_of(name) == pattern_of(path)), None), job)
+            storage.repoint(path, next((name for name in good if pattern_of(name) == pattern_of(path)), None), job)
     catalog.sets = [saved for saved in catalog.sets if saved not in later or not _is_spent(catalog, saved)]
     for saved in later:  # a torn version is out of the way now, so a later rename of its path is not about it
         saved.files = [file for file in saved.files if file.keeper or (file.mark and file.flaw in (None, GONE))]
@@ -77,7 +77,7 @@ def _is_spent(catalog: Catalog, saved: FileSet) -> bool:
         return False
     for file in saved.own_files:
         if file.spare and not any(other.spare == file.spare for other in catalog.files() if other not in saved.files):
-            disk.release(file.spare)  # its bytes have been set aside under their own name
+            storage.release(file.spare)  # its bytes have been set aside under their own name
     return True
 
 

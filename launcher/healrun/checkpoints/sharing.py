@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from . import disk
+from . import storage
 from .catalog import Catalog, File, FileSet
 
 _RECENT = 4
@@ -71,4 +71,4 @@ def inherit(catalog: Catalog, keepers: Collection[str]) -> None:
 def can_read(saved: FileSet) -> bool:
     """Whether this node sees the model. Where each node saves a copy or a shard to its own disk, that will do."""
     kind = "weights" if saved.holds("weights") else "optimizer"
-    return any(disk.locate(file) for file in reversed(saved.sound_files) if kind in file.kinds)
+    return any(storage.locate(file) for file in reversed(saved.sound_files) if kind in file.kinds)

@@ -12,7 +12,7 @@ from healrun_policies.units import plural
 from ..record import journal, text
 from ..record.page import page
 from ..record.report import build_report
-from ..settings import UsageError
+from ..system.errors import UsageError
 from . import completion as completing
 from . import explain as explaining
 from . import gpus as gpu_health

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..settings import UsageError
-from ..small_files import read_small
+from ..system.errors import UsageError
+from ..system.files import read_small
 
 PREFIX = "HEALRUN_"
 

@@ -9,16 +9,18 @@ from dataclasses import replace
 from healrun_policies import History, Plan
 from healrun_policies.planning.batch import batching, can_shrink
 
-from ..checkpoints import disk
-from ..checkpoints.proof import DROPPED_OPTIMIZER, INEXACT
-from ..checkpoints.resume import GIVE_RESUME_ARG
+from ..checkpoints import storage
+from ..job.build import Node
+from ..job.leader import run_job
+from ..ranks.extra_args import named_options
+from ..ranks.resume_args import GIVE_RESUME_ARG
 from ..record import text
 from ..record.report import Report
-from ..settings import Settings, UsageError
-from ..supervisor.additions import named_options
-from ..supervisor.job import run_job
-from ..supervisor.node import Node
-from ..watch.drill import Drill
+from ..settings import Settings
+from ..system.errors import UsageError
+from ..system.text import short
+from ..watchers.drill import Drill
+from ..watchers.resume_check import DROPPED_OPTIMIZER, INEXACT
 from .printing import print_lines
 
 
@@ -104,12 +106,12 @@ def _put_back(found: Drill, job: str) -> list[str]:
         try:
             os.lstat(kept)
             if os.path.lexists(path):
-                disk.set_aside(path, job)
+                storage.set_aside(path, job)
             os.makedirs(os.path.dirname(path), exist_ok=True)
             shutil.move(kept, path)
-            lines.append(f"put back {text.short(path)}")
+            lines.append(f"put back {short(path)}")
         except OSError as error:
-            lines.append(f"could not put back {text.short(path)} ({error.strerror}); it is kept as {text.short(kept)}")
+            lines.append(f"could not put back {short(path)} ({error.strerror}); it is kept as {short(kept)}")
     return (
         lines if len(lines) < 8 else [*lines[:5], "and more", *(line for line in lines[5:] if line.startswith("could"))]
     )

@@ -17,7 +17,7 @@ from healrun_policies.logs.reader import LONGEST_LINE, Reader
 from healrun_policies.logs.verdict import explain
 
 from ..record.redact import Redactor
-from ..settings import UsageError
+from ..system.errors import UsageError
 
 _CHUNK = 1 << 16
 _OVERLAP = 600  # an endless line is read in pieces, and no message may fall between two

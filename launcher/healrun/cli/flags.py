@@ -9,8 +9,8 @@ from typing import Any
 
 from healrun_policies.builtin import REMEDIES
 
-from ..settings import UsageError
-from ..supervisor.plug_ins import has_plug_ins
+from ..job.plug_ins import has_plug_ins
+from ..system.errors import UsageError
 from ..template import Template
 from . import config
 

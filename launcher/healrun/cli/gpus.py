@@ -12,9 +12,9 @@ from healrun_policies.units import size
 
 from ..gpus.host import Host
 from ..gpus.self_test import self_test
-from ..record.text import printable
-from ..settings import UsageError
-from ..supervisor import interpreter
+from ..system import interpreter
+from ..system.errors import UsageError
+from ..system.text import printable
 
 
 def gpus(test: bool, release: list[str], as_json: bool) -> int:

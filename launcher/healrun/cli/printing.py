@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable
 
-from ..record.text import printable
+from ..system.text import printable
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -11,12 +11,14 @@ from typing import Any
 
 from healrun_policies.planning.decide import Limits
 
-from ..gpus.gpus import count_fit
-from ..settings import STDERR, STDOUT, LogSettings, Settings, UsageError
-from ..supervisor import interpreter
-from ..supervisor.job import run_job
-from ..supervisor.node import Node
-from . import flags, meeting
+from ..gpus.assignment import count_fit
+from ..job.build import Node
+from ..job.leader import run_job
+from ..settings import LogSettings, Settings
+from ..system import interpreter
+from ..system.console import STDERR, STDOUT
+from ..system.errors import UsageError
+from . import flags, rendezvous
 
 _RUN_PATH = """\
 import runpy, sys
@@ -40,7 +42,7 @@ def run(words: Sequence[str]) -> int:
             raise UsageError("healrun exec runs its command as it is; put torchrun's flags inside the command")
         values["no_python"] = True
     else:
-        values = meeting.within_srun(values, os.environ)
+        values = rendezvous.within_srun(values, os.environ)
     settings = replace(to_settings(values, script, os.environ), starts_own_ranks=command == "exec")
     if drilling:
         from .drill import drill
@@ -63,7 +65,7 @@ def to_settings(values: dict[str, Any], script: Sequence[str], env: Mapping[str,
             raise UsageError("healrun launch --no-python needs --use-env")
         args = (f"{interpreter.local_rank_flag(python)}=${{local_rank}}", *args)
 
-    address, port, run_id = meeting.for_ranks(values)
+    address, port, run_id = rendezvous.for_ranks(values)
     duplicates = {STDOUT: values["duplicate_stdout_filters"], STDERR: values["duplicate_stderr_filters"]}
     batch_args = {"batch": values["batch_arg"], "accumulation": values["accum_arg"]}
     return Settings(
@@ -75,7 +77,7 @@ def to_settings(values: dict[str, Any], script: Sequence[str], env: Mapping[str,
         run_id=run_id,
         master_addr=address,
         master_port=port,
-        rendezvous=meeting.for_nodes(values),
+        rendezvous=rendezvous.for_nodes(values),
         virtual_local_rank=values["virtual_local_rank"],
         numa_binding=values["numa_binding"],
         stop_signals=values["signals_to_handle"],

@@ -17,7 +17,8 @@ from ..probe.protocol.files import HIDDEN
 from ..record import journal, text
 from ..record import status as files
 from ..record.report import build_report, remedies_in_force
-from ..settings import UsageError
+from ..system.errors import UsageError
+from ..system.text import printable, short
 
 _SECONDS_FOR_STACKS = 12.0
 _LIVE = ("running", "requeued")
@@ -85,7 +86,7 @@ def show(path: Path, watch: bool, stacks: dict[int, list[str]]) -> None:
     for rank, lines in stacks.items():
         same.setdefault(tuple(lines), []).append(rank)
     for stack, ranks in same.items():
-        console.print(text.printable("\n".join([f"\n{units.ranks(ranks)}:", *stack])), soft_wrap=True)
+        console.print(printable("\n".join([f"\n{units.ranks(ranks)}:", *stack])), soft_wrap=True)
     with contextlib.suppress(KeyboardInterrupt):
         while watch and status["state"] in _LIVE:
             path, status = _next(path)
@@ -96,7 +97,7 @@ def show_all(jobs: list[dict[str, Any]]) -> None:
     table = _table("job", "state", "attempts", "step", "command")
     for job in jobs:
         step = max((rank["step"] for rank in job["ranks"]), default=(job["checkpoint"] or {}).get("step"))
-        command = text.printable(" ".join(job["command"][1:]))[:60]
+        command = printable(" ".join(job["command"][1:]))[:60]
         table.add_row(str(job["id"]), job["state"], str(job["attempt"]), f"{step:,}" if step else "", command)
     _console().print(table if jobs else "no job has a record in this folder")
 
@@ -130,10 +131,10 @@ def _page(status: dict[str, Any]) -> RenderableType:
             "" if rank["gpu"] is None else f"{rank['gpu']}: {units.size(rank['gpu_memory'] or 0)}",
         )
     saved, lines = status["checkpoint"], []
-    where = saved and f"{text.short(saved['path'])} (step {saved['step']:,}, {text.duration(saved['age'])} ago)"
+    where = saved and f"{short(saved['path'])} (step {saved['step']:,}, {text.duration(saved['age'])} ago)"
     lines.append(f"last good checkpoint: {where or 'none'}")
     lines += [f"in force: {text.remedy(remedy)}" for remedy in status["remedies"]]
-    return Group(text.printable(head), *[table] * bool(status["ranks"]), text.printable("\n".join(lines)))
+    return Group(printable(head), *[table] * bool(status["ranks"]), printable("\n".join(lines)))
 
 
 def _table(*columns: str) -> Table:

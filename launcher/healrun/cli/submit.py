@@ -10,9 +10,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..cluster import sbatch
 from ..probe.protocol.files import HIDDEN
-from ..settings import UsageError
+from ..slurm import sbatch
+from ..system.errors import UsageError
 from . import flags
 
 USAGE = "healrun submit [--wait] [--dry-run] SBATCH_OPTIONS -- RUN_ARGUMENTS"

@@ -4,9 +4,6 @@ import ipaddress
 import socket
 from typing import NamedTuple
 
-REFUSED = "refuses the connection"
-_SECONDS_TO_ANSWER = 3.0
-
 
 class Address(NamedTuple):
     """Of the store that every node keeps open, so that any of them can lead."""
@@ -14,21 +11,6 @@ class Address(NamedTuple):
     id: str
     host: str  # empty for the endpoint's host, which each node knows by a name of its own
     port: int
-
-
-def knock(host: str, port: int) -> str | None:
-    """What is wrong, to follow the address. Only REFUSED proves that nothing listens there."""
-    try:
-        socket.create_connection((host, port), _SECONDS_TO_ANSWER).close()
-    except (socket.gaierror, UnicodeError):
-        return "has a name that does not resolve"
-    except ConnectionRefusedError:
-        return REFUSED
-    except TimeoutError:
-        return "does not answer, as with a firewall or the wrong interface"
-    except OSError as error:
-        return f"cannot be reached ({error.strerror}), as with the wrong interface"
-    return None
 
 
 def is_this_machine(host: str) -> bool:

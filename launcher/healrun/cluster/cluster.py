@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from ..settings import Rendezvous, UsageError
-from ..supervisor.events import Loop
+from ..settings import Rendezvous
+from ..system.errors import UsageError
+from ..system.event_loop import Loop
 from . import wire
-from .cards import Card, conflict, free_name, other_arguments
+from .node_info import Card, conflict, free_name, other_arguments
 
 Question = TypeVar("Question")
 Answer = TypeVar("Answer")

@@ -5,7 +5,8 @@ import socket
 from typing import Any
 
 from ..settings import Rendezvous
-from .address import REFUSED, Address, is_this_machine, knock, own_host
+from ..system.network import REFUSED, knock
+from .address import Address, is_this_machine, own_host
 
 _VISITOR = "healrun/visitor"
 _ETCD_SPELLINGS = {"cacert": "ca_cert", "cert": "ssl_cert", "key": "ssl_cert_key"}  # of its older backend

@@ -20,9 +20,10 @@ from typing import Any
 import msgspec
 
 from ..settings import Rendezvous
-from .address import REFUSED, Address, knock
+from ..system.network import REFUSED, knock
+from .address import Address
 from .endpoint import Endpoint, Unreachable
-from .post import LeaderPost, open_store
+from .mailbox import LeaderPost, open_store
 from .roles import Desk, Following, Leading
 
 _SECONDS_BETWEEN_TRIES = 0.25

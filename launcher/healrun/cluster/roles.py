@@ -11,9 +11,10 @@ from typing import Any
 import tenacity
 
 from ..settings import Rendezvous
-from .address import REFUSED, Address, knock
+from ..system.network import REFUSED, knock
+from .address import Address
 from .endpoint import Endpoint
-from .post import FollowerPost, LeaderPost, open_store
+from .mailbox import FollowerPost, LeaderPost, open_store
 
 _BEAT = 1.0
 _KNOCK_AFTER = 1.5 * _BEAT

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -16,13 +15,14 @@ import msgspec
 
 from healrun_policies.units import size
 
-from ..settings import Rendezvous, UsageError
-from ..supervisor.events import Loop
-from .post import LARGEST_MESSAGE
+from ..settings import Rendezvous
+from ..system.errors import UsageError
+from ..system.event_loop import Loop
+from ..system.signals import ignore_signals
+from .mailbox import LARGEST_MESSAGE
 
 Value = TypeVar("Value")
 Hear = Callable[[dict[str, Any]], None]
-_IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def write(value: Any) -> str:
@@ -45,12 +45,6 @@ def read_answer(method: Callable[..., Any], value: Any) -> Any:
 @functools.cache
 def _hints(function: Callable[..., Any]) -> dict[str, Any]:
     return typing.get_type_hints(function)
-
-
-def ignore_signals() -> None:
-    """For a helper that must outlast the job's end: a scheduler may signal every process of the job."""
-    for number in _IGNORED:
-        signal.signal(number, signal.SIG_IGN)
 
 
 class Wire:

@@ -6,11 +6,9 @@ from collections.abc import Callable
 
 from healrun_policies.diagnosis.gpu_faults import REBOOT, Reading, flaw_in, visible
 
-from ..supervisor import interpreter
 from .monitor import Monitor
+from .nvidia.cuda import VISIBLE, cuda_uuids
 from .quarantine import Quarantine
-
-VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class Host:
@@ -46,4 +44,4 @@ class Host:
         alike = len({reading.name for reading in self.at_start if reading.name}) <= 1
         if alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
             return ids
-        return [uuid for uuid in interpreter.cuda_uuids(python) if uuid in ids]
+        return [uuid for uuid in cuda_uuids(python) if uuid in ids]

@@ -19,7 +19,7 @@ class Monitor:
         self._asked = self._answered = 0
         self._unread = b""
         # By path, so that nothing is imported from the working folder.
-        command = [sys.executable, os.path.join(os.path.dirname(__file__), "nvml.py")]
+        command = [sys.executable, os.path.join(os.path.dirname(__file__), "nvidia", "nvml.py")]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self._helper = subprocess.Popen(command, bufsize=0, start_new_session=True, **pipes)  # type: ignore[call-overload]
         self._ended = False

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ..small_files import read_small
+from ..system.files import read_small
 
 FORMAT = 1
 DURATION = 24 * 3600

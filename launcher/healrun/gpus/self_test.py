@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ..supervisor import interpreter
+from ..system import interpreter
 
 # Any other error may come from a lack of memory, or from libraries that do not suit the card or each other.
 _HARDWARE = re.compile(

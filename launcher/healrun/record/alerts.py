@@ -8,6 +8,7 @@ from typing import Any
 
 import tenacity
 
+from ..system.text import printable
 from . import text
 from .events import Event
 from .report import Report
@@ -71,4 +72,4 @@ class Alerts:
         )
         while alert := waiting.get():
             kind, title, body = alert
-            retrying(receiver.notify, text.printable(body), title, kind, body_format="text")
+            retrying(receiver.notify, printable(body), title, kind, body_format="text")

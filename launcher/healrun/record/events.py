@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..shapes import Count, Time, fits, optional, shape
+from ..system.shapes import Count, Time, fits, optional, shape
 
 Event = dict[str, Any]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..probe.protocol.files import HIDDEN, PRIVATE
-from ..settings import UsageError
+from ..system.errors import UsageError
 from . import bounds
 from .events import Event, is_event
 from .redact import Redactor

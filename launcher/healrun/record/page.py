@@ -9,6 +9,7 @@ from typing import Any
 
 from healrun_policies import units
 
+from ..system.text import printable
 from . import text
 from .report import Report, remedies_in_force
 
@@ -35,7 +36,7 @@ polyline { fill: none; stroke: var(--plain); stroke-width: 2; stroke-linecap: ro
 
 
 def escape(value: object) -> str:
-    return html.escape(text.printable(str(value)))
+    return html.escape(printable(str(value)))
 
 
 def page(report: Report) -> str:

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..shapes import Count, Time, fits, shape
-from ..small_files import read_small
+from ..system.files import read_small
+from ..system.shapes import Count, Time, fits, shape
 from .journal import Journal, status_beside
 
 SECONDS_BETWEEN_WRITES = 2.0

@@ -1,7 +1,6 @@
 """Words for people: the lines on the console, and `healrun report`."""
 
 import os
-import re
 import shlex
 import time
 from collections import Counter
@@ -9,23 +8,10 @@ from typing import Any
 
 from healrun_policies.units import plural
 
+from ..system.text import short
 from .report import Report, remedies_in_force
 
-_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LINES_QUOTED = 24  # with our own lines, one screen
-
-
-def printable(text: str) -> str:
-    """What a rank wrote must not steer the terminal when we quote it."""
-    return _CONTROL.sub("", text)
-
-
-def short(path: str) -> str:
-    """Relative to here, if it is below here."""
-    try:
-        return path.removeprefix(os.getcwd() + os.sep)
-    except OSError:
-        return path
 
 
 def failure(attempt: dict[str, Any]) -> str:

@@ -1,0 +1,189 @@
+"""Takes a job from one SLURM allocation to the next: when to ask for that, and what is carried over."""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from healrun_policies import Cause, Diagnosis
+
+from ..cluster import wire
+from ..cluster.mailbox import LARGEST_MESSAGE
+from ..node.agent import Member
+from ..node.requests import Account, Briefing
+from ..probe.protocol.files import HIDDEN
+from ..ranks.sources import kept_facts
+from ..slurm.allocation import Fate
+from ..slurm.commands import SlurmError
+from ..system.errors import UsageError
+from ..system.files import read_small
+from .build import Node
+
+FORMAT = 1
+_SECONDS_TO_NOTICE = 1200.0  # SLURM's default is 300
+_TIME_LIMIT = "its time limit is near"
+
+
+@dataclass(frozen=True)
+class Carry:
+    restarts: int  # SLURM's count, in the allocation that wrote this
+    briefing: Briefing
+    diagnosis: Diagnosis | None = None  # of the last attempt, if there was time to make it
+    succeeded: bool = False
+    format: int = FORMAT
+
+
+class Requeue:
+    """Outside SLURM it does nothing."""
+
+    def __init__(self, node: Node, member: Member) -> None:
+        self.allocation = node.allocation
+        self.carried: Diagnosis | None = None  # why the last allocation ended, until the first attempt of this one
+        self.done_before = False  # a requeue runs the whole batch script again
+        self._node, self._member = node, member
+        self._saved: object = None
+        self._near_limit = False
+        self._overdue: Fate | None = None
+        # A batch script may hold several commands. Those of one job's nodes may differ in their arguments.
+        settings, step = node.settings, os.environ.get("SLURM_STEP_ID", "")
+        words = [step, *settings.command[-1:]] if step and settings.rendezvous else [*settings.command, *settings.args]
+        digest = hashlib.sha256(json.dumps(words).encode()).hexdigest()[:12]
+        self._path = Path(HIDDEN, f"slurm-{self.allocation.id if self.allocation else ''}-{digest}.json").absolute()
+
+    def take_over(self) -> None:
+        """Picks the job up where the last allocation left it."""
+        if not (self.allocation and self.allocation.restarts):
+            return
+        try:
+            data = json.loads(read_small(self._path, LARGEST_MESSAGE))
+            if data["format"] != FORMAT:
+                raise ValueError(f"it has format {data['format']}, which a newer healrun can read")
+            carry = wire.read(data, Carry)
+        except FileNotFoundError:
+            self._node.warn(f"SLURM has requeued this job, but {self._path.parent} has no record of an earlier run")
+            return
+        except Exception as error:  # to start from zero could overwrite the checkpoints
+            raise UsageError(
+                f"cannot carry the job over from {self._path}: {error}; remove it to start afresh"
+            ) from None
+        if carry.restarts < self.allocation.restarts and carry.briefing.standing.attempt:
+            self._member.brief(carry.briefing)
+            if carry.succeeded:
+                self.done_before = True
+                self._node.warn("this command succeeded before the requeue, and is not run again")
+            self.carried = carry.diagnosis or Diagnosis(Cause.PREEMPTED, None, "its SLURM allocation ended")
+
+    def attempt_begins(self) -> None:
+        self.carried = None
+        if self.allocation:
+            self.allocation.watch()
+
+    def look_out(self) -> Diagnosis | None:
+        if not self.allocation:
+            return None
+        # An allocation can end with no notice at all.
+        standing = self._member.standing
+        if self._saved != (state := (standing.attempt, standing.script, self._node.checkpoints.version)):
+            self._saved = state
+            self._save(None)
+        self._near_limit = self.allocation.ends_soon()
+        return Diagnosis(Cause.PREEMPTED, None, _TIME_LIMIT, facts={"planned": True}) if self._near_limit else None
+
+    def hurry_if_overdue(self, worth_it: Callable[[Diagnosis], bool]) -> None:
+        """Past the time limit, SIGKILL may come before the ranks have ended."""
+        if not (self.allocation and self._node.signals.stopped_by and self._member.attempt):
+            return
+        fate = self.allocation.fate()
+        if not (fate and fate.overdue) or self.allocation.why_not_requeued():
+            return
+        if worth_it(Diagnosis(Cause.PREEMPTED, None, fate.reason)):
+            self._overdue = fate
+            with contextlib.suppress(SlurmError):
+                self.allocation.requeue()
+
+    def fate(self, accounts: Mapping[str, Account]) -> Fate | None:
+        """Why the allocation ends, if it does."""
+        if not self.allocation:
+            return None
+        if any(account.signal for account in accounts.values()):
+            return self._overdue or self.allocation.fate()
+        if self._near_limit:
+            return Fate(_TIME_LIMIT, wants_requeue=True)
+        if any(account.ended_on_warning for account in accounts.values()) and self.allocation.was_warned():
+            return Fate("the script ended on SLURM's warning", wants_requeue=True)
+        return None
+
+    def can_exclude(self, node: str) -> bool:
+        return bool(self.allocation and not self.carried and self.allocation.can_exclude(node))
+
+    def go(self, diagnosis: Diagnosis, exclude: Sequence[str]) -> tuple[str, str]:
+        """Asks for the next allocation. Returns the job's outcome in this one, and words for the log."""
+        assert self.allocation
+        lost_again = self.carried and not self._node.signals.stopped_by
+        self.allocation.fate()
+        why_not = "this allocation has not run at all" if lost_again else self.allocation.why_not_requeued()
+        why_not = why_not or self._save(diagnosis)
+        if not why_not:
+            self._wait_until_noticed(diagnosis.facts.get("lost", ()))
+        if (fate := self.allocation.fate()) and not (fate.wants_requeue or fate.requeued):
+            why_not = fate.reason
+        try:
+            excluded = [] if why_not else self.allocation.requeue(exclude)
+        except SlurmError as error:
+            why_not = str(error)
+        if why_not:
+            return "failed", f"it is not requeued: {why_not}"
+        return "requeued", "it is requeued" + (f", without {', '.join(excluded)}" if excluded else "")
+
+    def succeed(self) -> None:
+        if self.allocation:
+            self._save(None, succeeded=True)
+
+    def give_up(self, diagnosis: Diagnosis | None) -> None:
+        """With a diagnosis, the job stops again should SLURM requeue it. Without, its owner may, with a new budget."""
+        if self.allocation:
+            self._node.warn("the job is not requeued, since another allocation would not help it")
+            self._save(diagnosis, fresh_budget=diagnosis is None)
+
+    def _wait_until_noticed(self, lost: Sequence[str]) -> None:
+        """No time is lost, since a job cannot leave a dead node before SLURM marks it down.
+
+        And SLURM 22.05 starts a job that was requeued before that moment without its GPUs.
+        """
+        assert self.allocation
+        node, deadline = self._node, time.monotonic() + _SECONDS_TO_NOTICE
+        while not node.signals.stopped_by and time.monotonic() < deadline:
+            if not (dead := [name for name in lost if self.allocation.is_unnoticed_loss(name)]):
+                return
+            node.warn(f"waiting for SLURM to notice the loss of {', '.join(dead)}")
+            node.loop.run_until(lambda: node.signals.stopped_by, 5)
+
+    def _save(self, diagnosis: Diagnosis | None, fresh_budget: bool = False, succeeded: bool = False) -> str | None:
+        """Returns what went wrong."""
+        assert self.allocation
+        briefing = self._member.briefing()
+        if fresh_budget:
+            standing = replace(briefing.standing, history=briefing.standing.history.after_progress())
+            briefing = replace(briefing, standing=standing)
+        data = json.loads(wire.write(Carry(self.allocation.restarts, briefing, diagnosis, succeeded)))
+        for holder, name in (data, "diagnosis"), *((data["briefing"]["standing"], n) for n in ("history", "script")):
+            holder[name] = self._node.journal.redact(holder[name])
+        # The next allocation acts on these, so they must stay as they are.
+        data["briefing"]["standing"]["script"]["facts"].update(kept_facts(briefing.standing.script))
+        partial = self._path.with_suffix(".part")
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+                json.dump(data, file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, self._path)
+        except OSError as error:
+            problem = f"its state cannot be written to {self._path.parent}: {error.strerror}"
+            self._node.warn(f"a requeue would start this job afresh, since {problem}")
+            return problem
+        return None

@@ -1,0 +1,1 @@
+"""What every node does at the leader's request."""

@@ -1,0 +1,227 @@
+"""What every node does at the leader's word, the leader's own node too."""
+
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from healrun_policies import Diagnosis, Evidence, Grade, History, Plan, Script
+
+from ..checkpoints.catalog import Key
+from ..checkpoints.sharing import Holding
+from ..job.build import Node
+from ..ranks.logs import pass_on_error_file
+from ..ranks.ports import Port
+from ..ranks.sources import kept_facts
+from .attempt import Attempt
+from .reporter import Story
+from .requests import Account, Briefing, Conclusion, Condition, Ending, Preparation, Ready, Standing, Start
+
+_SECONDS_TO_PART = 15.0  # on top of the ranks' grace time, for the leader to wind the job up
+
+
+class Member:
+    def __init__(self, node: Node, story: Story) -> None:
+        self.standing = Standing(node.job)
+        self.attempt: Attempt | None = None  # the last that this node was there for
+        self.exit_code: int | None = None
+        self.left: dict[str, int] = {}  # the nodes that went on a signal
+        self.lookout: Callable[[], Diagnosis | None] = lambda: None  # the leader's, for what concerns the whole job
+        self._node, self._story, self._cluster = node, story, node.cluster
+        self._late_briefing: Briefing | None = None
+        self._diagnosis: Diagnosis | None = None
+        self._reviewed: Diagnosis | None = None
+        self._port: Port | None = None
+        self._leave_by = float("inf")
+        self._shared = -1
+        node.cluster.listen(self.hold, self.learn, self.brief, self.conclude)
+
+    @property
+    def history(self) -> History:
+        """With the progress that has been made since the attempt began."""
+        return self.standing.history_at(self._node.checkpoints.best_step)
+
+    def follow(self) -> None:
+        """Does the next thing that the leader asks."""
+        node, cluster = self._node, self._cluster
+        if cluster.serve(self.testify, self.briefing, self.inherit, self.share, self.review, self.prepare):
+            return
+        if cluster.serve(self.start, self.end):
+            return
+        cluster.request = None
+        if node.signals.stopped_by:
+            patience = node.settings.shutdown_timeout + _SECONDS_TO_PART if self.attempt else 0
+            self._leave_by = min(self._leave_by, time.monotonic() + patience)
+        self.finish(Condition())
+        if node.signals.hurry or time.monotonic() >= self._leave_by:
+            self.leave()
+        else:
+            node.loop.run_until(lambda: cluster.request or cluster.leading, 0.2)
+
+    def finish(self, why: Condition) -> None:
+        """Ends this node's ranks, if it has any."""
+        if self.attempt:
+            self.attempt.finish(why)
+        if briefing := self._late_briefing:
+            self._late_briefing = None
+            self.brief(briefing)
+
+    def leave(self) -> None:
+        """On a signal, without the others."""
+        number = self._node.signals.stopped_by or signal.SIGTERM
+        self.end(Ending("stopped", 128 + number, self.standing.job, f"by {number.name}", may_write=False))
+
+    # Requests.
+
+    def testify(self, why: Condition) -> Account:
+        node, me = self._node, self._cluster.me
+        self.finish(why)
+        own = self.standing.own.get(me.name, ())
+        if not self.attempt and "exclude_gpu" not in node.settings.limits.disabled:
+            own = node.gpus.first_remedies(me.ranks, may_restart=not node.settings.limits.spent(self.standing.history))
+        return Account(
+            attempt=self.standing.attempt,
+            testimony=self.attempt.testimony() if self.attempt else None,
+            holding=node.checkpoints.holding(),
+            completed=bool(self.attempt and self.attempt.completed),
+            world_size=self.attempt.world_size if self.attempt else 0,
+            fit_ranks=node.gpus.room_for(me.ranks, Plan(me.ranks, remedies=own)),
+            own=own,
+            signal=node.signals.stopped_by or 0,
+            ended_on_warning=bool(self.attempt and self.attempt.ended_on_warning),
+        )
+
+    def briefing(self, _: None = None) -> Briefing:
+        attempts = self._node.journal.report["attempts"]
+        return Briefing(self.standing, attempts, self._node.checkpoints.everyones())
+
+    def inherit(self, heirs: dict[str, str]) -> Holding:
+        node = self._node
+        node.checkpoints.inherit([keeper for keeper, heir in heirs.items() if heir == self._cluster.me.id])
+        node.wait_for_checks()
+        return node.checkpoints.holding()
+
+    def share(self, holdings: list[Holding]) -> list[Key]:
+        """Returns the good checkpoints that this node can read."""
+        self._node.checkpoints.absorb(holdings, complete=True)
+        return self._node.checkpoints.readable()
+
+    def review(self, diagnosis: Diagnosis) -> Diagnosis:
+        """With what this node's GPUs have to say, and no other evidence."""
+        if not self._reviewed:
+            plan = self.standing.plan_for(self._cluster.me.name)
+            self._reviewed = self._node.gpus.reconsider(replace(diagnosis, evidence=Evidence()), plan, self.history)
+        return self._reviewed
+
+    def prepare(self, order: Preparation) -> Ready:
+        node, checkpoints, standing = self._node, self._node.checkpoints, order.standing
+        if order.remedies:
+            if not self._cluster.leading:
+                checkpoints.agree(order.flaws)
+            checkpoint = checkpoints.restore(standing.plan.overrides.get("spares"))
+            altering = any(remedy.grade == Grade.ALTERING for remedy in order.remedies)
+            self._story.decision(order.remedies, checkpoint, pinned=checkpoints.pin() if altering else None)
+        self._release_port()
+        if standing.seats[0].id == self._cluster.me.id:
+            self._port = Port(node.settings.master_port)
+        return Ready(self._port.number if self._port else 0, checkpoints.chosen.step if checkpoints.chosen else None)
+
+    def start(self, order: Start) -> None:
+        node = self._node
+        self.standing, self._diagnosis, self._reviewed = order.standing, None, None
+        self._story.attempt_begins(order.standing)
+        node.checkpoints.begin_attempt(order.standing.attempt)
+        self.attempt = Attempt(node, order, self._port, self._look_out)
+        self._port = None
+        self.attempt.watch(outdated=lambda: self._late_briefing is not None)
+
+    def end(self, ending: Ending) -> None:
+        node, checkpoints = self._node, self._node.checkpoints
+        if ending.only and self._cluster.me.id not in ending.only:
+            self.left.update(ending.only)
+            return
+        if ending.only:
+            return self.leave()
+        self.finish(Condition())
+        self._release_port()
+        self._story.open(ending.job)
+        checkpoint = None
+        if ending.outcome == "succeeded":
+            checkpoints.release_after_success()
+        else:
+            checkpoint = checkpoints.leave_in_order() if ending.may_write else next(iter(checkpoints.good()), None)
+        if ending.may_write and ending.all_accounted_for:
+            node.lease.clear()
+        if ending.outcome == "failed":
+            self._pass_on_error_file()
+        self._story.end(ending, checkpoint)
+        self.exit_code = ending.code
+
+    # News.
+
+    def hold(self, holding: Holding) -> None:
+        checkpoints = self._node.checkpoints
+        if self.standing.seat_of(holding.keeper) and not self._late_briefing:
+            checkpoints.absorb([holding])
+            if not self.standing.seat_of(self._cluster.me.id):
+                self._cluster.note("reads", checkpoints.readable())
+
+    def learn(self, seen: Script) -> None:
+        self.standing = replace(self.standing, script=self.standing.script | seen)
+
+    def brief(self, briefing: Briefing) -> None:
+        if briefing.standing.attempt <= self.standing.attempt or briefing.only_for not in (None, self._cluster.me.id):
+            return
+        if self.attempt and not self.attempt.finished:  # the job has gone on without this node
+            self._late_briefing = briefing
+            return
+        self.standing, self.attempt, self._diagnosis, self._reviewed = briefing.standing, None, None, None
+        self._story.catch_up(briefing)
+        self._node.checkpoints.start_from(briefing.checkpoints, briefing.standing.attempt)
+
+    def conclude(self, conclusion: Conclusion) -> None:
+        if self._late_briefing:
+            return
+        self._story.attempt_ended(conclusion.step, conclusion.world_size)
+        if conclusion.diagnosis and not self._diagnosis:
+            self._diagnosis = conclusion.diagnosis
+            self._story.failure(conclusion.diagnosis)
+        for warning in conclusion.warnings:
+            self._node.warn(warning)
+
+    def _look_out(self) -> Diagnosis | None:
+        node = self._node
+        if self._shared != node.checkpoints.version:
+            self._shared = node.checkpoints.version
+            self._share_script()
+            if not self._cluster.alone:
+                self._share_checkpoints()
+        return self.lookout() if self._cluster.leading else None
+
+    def _share_script(self) -> None:
+        """A checkpoint outlives this node and this allocation, and so must the knowledge of how to resume from it."""
+        assert self.attempt
+        seen = self.attempt.script
+        if self.standing.seats[0].id != self._cluster.me.id:  # the rest is the same on every node
+            seen = Script(facts=kept_facts(seen))
+        if self.standing.script | seen != self.standing.script:
+            self.learn(seen)
+            self._cluster.tell(self.learn, seen)
+
+    def _share_checkpoints(self) -> None:
+        node = self._node
+        if holding := node.checkpoints.holding_if_changed():
+            self._cluster.tell(self.hold, holding)
+        for folder in filter(None, (node.journal.folder, node.checkpoints.hidden_folder())):
+            node.lease.sign_in(str(folder))
+
+    def _pass_on_error_file(self) -> None:
+        for exit in self._diagnosis.evidence.exits if self._diagnosis and self.attempt else ():
+            assert self._diagnosis and self.attempt
+            if exit.rank == self._diagnosis.rank and exit.rank in self.attempt.error_files:
+                pass_on_error_file(self.attempt.error_files[exit.rank], exit.code)
+
+    def _release_port(self) -> None:
+        if self._port:
+            self._port.release()
+            self._port = None

@@ -1,0 +1,275 @@
+"""This node's part of one start of all ranks: watch them, end them, and gather the evidence."""
+
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from healrun_policies import Cause, Diagnosis, Evidence, Exit, Script
+from healrun_policies.diagnosis.across import Testimony
+from healrun_policies.diagnosis.diagnose import diagnose
+
+from ..checkpoints import damage
+from ..job.build import Node
+from ..ranks.exits import exits_under
+from ..ranks.launch import CannotStart, Launch
+from ..ranks.messages import Message
+from ..ranks.ports import Port
+from ..ranks.probe_server import Peer, Probes
+from ..ranks.resume_args import Resume
+from ..ranks.shutdown import GRACE, Shutdown
+from ..system import processes
+from ..system.errors import UsageError
+from ..watchers.batch_check import Effects
+from ..watchers.drill import Drilling
+from ..watchers.gpus import GpuHealth
+from ..watchers.hangs import Progress
+from ..watchers.launch_blocking import Diagnostics
+from ..watchers.memory import Memory
+from ..watchers.non_finite import NonFinite
+from ..watchers.replicas import Replicas
+from ..watchers.resume_check import ResumeProof
+from ..watchers.standbys import StandbyStarter
+from ..watchers.status import Vitals
+from ..watchers.stragglers import Stragglers
+from ..watchers.watcher import Scene, Watcher
+from .requests import Condition, Start
+
+WATCHERS = (GpuHealth, NonFinite, Memory, Effects, Diagnostics, Stragglers, Replicas, Vitals, Drilling)
+_STEPS_TO_HEED_A_WARNING = 2  # a script that trains on for longer after saving has not stopped because of it
+
+
+class Attempt:
+    def __init__(self, node: Node, order: Start, port: Port | None, lookout: Callable[[], Diagnosis | None]) -> None:
+        self.error_files: dict[int, str] = {}
+        self.why_ended = Condition()
+        self.finished = self.completed = self.all_succeeded = self.ended_on_warning = False
+        standing, me = order.standing, node.cluster.me
+        self._node, self._standing, self._port, self._lookout = node, standing, port, lookout
+        self._examined: dict[str, dict[str, Any]] = {}
+        self._finding: Diagnosis | None = None
+        self._found_at: float | None = None
+        self._failed_at = float("inf")
+        self._condition, self._evidence = Condition(), Evidence()
+        self._warned_at: int | None = None  # the step at which the ranks got a USR1 or USR2
+        self._probes = Probes(node.loop, self._hear, node.warn, standing.first_rank(me.id))
+        resume = Resume(node.checkpoints.chosen, node.settings.resume_arg, standing.script)
+        self._launch = Launch(node, order, self._probes.address, resume)
+        scene = Scene(node, self._probes, standing.plan_for(me.name), standing.history)
+        self._proof, self._progress = ResumeProof(scene, resume), Progress(scene, [seat.id for seat in standing.seats])
+        self._watchers: list[Watcher] = [self._proof, *(watcher(scene) for watcher in WATCHERS), self._progress]
+        self._watchers.append(StandbyStarter(scene, self._launch.standby_recipes))
+        self._shutdown = Shutdown(
+            node.loop, node.processes, self._probes, node.signals, self._saving, node.settings.shutdown_timeout
+        )
+
+    def watch(self, outdated: Callable[[], bool]) -> None:
+        """Starts this node's ranks, and returns when the attempt is over for the whole job."""
+        node, term = self._node, self._node.cluster.term
+        node.signals.target, node.status.attempt = self, self._standing.attempt
+        try:
+            self._launch.start(self.error_files)
+        except CannotStart as error:
+            if self._standing.attempt == 1 and node.cluster.alone:
+                raise UsageError(str(error)) from None
+            self._find(Diagnosis(Cause.UNKNOWN, None, str(error)))
+        node.loop.run_until(lambda: self._over() or node.cluster.term != term or outdated(), tick=self._tick)
+
+    def finish(self, why: Condition) -> None:
+        """Ends this node's ranks, and gathers the evidence."""
+        if self.finished:
+            return
+        node = self._node
+        try:
+            if not why.signal:
+                self._let_watchers_revise(why)
+        finally:
+            self._end(why.signal)
+            self.finished = True
+        self.completed = all(c.code == 0 and c.ended_at < self._shutdown.began_at for c in node.processes.children)
+        self._evidence = self._gather()
+        node.signals.target, node.status.ranks = None, []
+        node.processes.clear_up({peer.pid: peer.gone_at for peer in self._probes.peers if peer.gone_at})
+        self._probes.close()
+
+    def testimony(self) -> Testimony:
+        ahead = self._node.cluster.clock_ahead
+        exits = tuple(replace(exit, at=exit.at - ahead) for exit in self._evidence.exits)
+        ranks = {*self.error_files, *(peer.best_rank for peer in self._probes.ranks)}
+        found_at = None if self._found_at is None else self._found_at - ahead
+        return Testimony(self._node.cluster.me.name, tuple(ranks), replace(self._evidence, exits=exits), found_at)
+
+    @property
+    def world_size(self) -> int:
+        return max((peer.world_size or 0 for peer in self._probes.ranks), default=0)
+
+    @property
+    def script(self) -> Script:
+        return self._probes.script()
+
+    def _hear(self, peer: Peer, message: Message) -> None:
+        match message["kind"]:
+            case "fault":
+                self._node.warn(f"the probe's hook {message['hook']} failed and is off: {message['error']}")
+            case "temporary_folder":
+                self._node.processes.note_temporary_folder(message["path"])
+            case "options":  # a secret may be an option's default
+                self._node.journal.redact.learn((o.dest, o.value) for o in peer.options if isinstance(o.value, str))
+        self._node.experiment.hear(message, self._standing.attempt)
+        self._node.checkpoints.hear(peer, message, self._probes)
+        for watcher in self._watchers:
+            watcher.hear(peer, message)
+
+    def _tick(self) -> float:
+        return 0.1 if self._condition.cause else min(watcher.seconds_between_looks for watcher in self._watchers)
+
+    def _over(self) -> bool:
+        cluster, condition = self._node.cluster, self._look()
+        if condition != self._condition:
+            self._condition = condition
+            cluster.note("condition", condition)
+        if not cluster.leading:
+            self._node.loop.guard(self._progress.answer)
+            called_off = cluster.request and cluster.request.topic != self._progress.describe_ranks.__name__
+            return bool(self._node.signals.stopped_by or called_off)
+        others, seats = cluster.notes("condition", Condition), self._standing.seats
+        conditions = [condition, *(others.get(seat.id, Condition()) for seat in seats if seat.id != cluster.me.id)]
+        failed = sorted((s for s in conditions if s.cause or s.signal), key=lambda s: (not s.signal, not s.conclusive))
+        all_ended = all(condition.ended for condition in conditions)
+        self.all_succeeded = all_ended and not failed
+        if failed:
+            self.why_ended, self._failed_at = failed[0], min(self._failed_at, time.monotonic())
+        # If only victims have spoken so far, the culprit is probably still on its way out.
+        settled = self.why_ended.conclusive or self.why_ended.signal or time.monotonic() > self._failed_at + GRACE
+        return bool(settled or all_ended or any(not cluster.is_present(seat.id) for seat in seats))
+
+    def _look(self) -> Condition:
+        node = self._node
+        codes = [child.code for child in node.processes.children]
+        ended = None not in codes
+        if node.signals.stopped_by:
+            return Condition(ended, signal=node.signals.stopped_by)
+        if any(codes) and not self._finding:
+            self._probes.drain()
+            found = diagnose(Evidence(self._exits()))
+            # After a timeout there is no culprit to wait for, and the late rank must be seen before it moves on.
+            timed_out = found.cause == Cause.HANG and not node.cluster.alone
+            return Condition(ended, found.cause, conclusive=found.rank is not None or timed_out)
+        if ended and codes and not self._condition.ended and not self._finding:
+            self._probes.drain()  # NaN in the very last step is still a failure
+            for watcher in self._watchers:
+                self._find(self._finding or node.loop.guard(watcher.last_look))
+        # Other nodes' ranks may still run, and be in need of watching.
+        for watcher in self._watchers if not ended else [self._progress] * (not node.cluster.alone):
+            self._find(self._finding or node.loop.guard(partial(watcher.look, time.monotonic())))
+        if not (ended and node.cluster.alone):
+            self._find(self._finding or node.loop.guard(self._lookout))
+        if not (found_by_us := self._finding):
+            return Condition(ended)
+        grace = signal.SIGTERM if found_by_us.cause == Cause.PREEMPTED else 0
+        return Condition(ended, found_by_us.cause, True, judged="stacks" in found_by_us.facts, signal=grace)
+
+    def _find(self, finding: Diagnosis | None) -> None:
+        if finding and not self._finding:
+            self._finding, self._found_at = finding, time.monotonic()
+
+    def _saving(self) -> bool:
+        return self._node.checkpoints.writing.worth_waiting_for(time.monotonic())
+
+    def _end(self, passed_on: int) -> None:
+        node = self._node
+        if survivors := self._shutdown.run(passed_on):
+            node.warn(f"processes {survivors} outlived SIGKILL; they are stuck in a driver or a file system")
+        self._probes.drain()
+        if self._port:
+            self._port.release()
+        node.loop.run_until(lambda: self._output_finished() or node.signals.stopped_by, tick=0.01)
+        node.loop.run_until(self._output_finished, 2, tick=0.01)
+
+    def _output_finished(self) -> bool:
+        return all([output.finish() for output in self._launch.outputs])  # noqa: C419 - each must be asked
+
+    def _exits(self) -> tuple[Exit, ...]:
+        until = self._shutdown.began_at
+        return tuple(
+            exit
+            for child, output in zip(self._node.processes.children, self._launch.outputs, strict=False)
+            for exit in exits_under(child, self._probes.first_rank, self._probes.peers, output.tail, until)
+        )
+
+    def _diagnosis(self) -> Diagnosis | None:
+        """Why the attempt failed, from what is known so far; None if it has not."""
+        exits = self._exits()
+        if not (self._finding or any(exit.code for exit in exits)):
+            return None
+        steps = self._probes.steps
+        if not steps:
+            exits = tuple(map(self._with_file_examined, exits))
+        return diagnose(Evidence(exits, trained=steps > 0, finding=self._finding))
+
+    def _let_watchers_revise(self, why: Condition) -> None:
+        self._probes.drain()
+        first = self._diagnosis()
+        # What failed on another node may have begun on this one.
+        echo = not first or (first.cause == Cause.NETWORK and first.rank is None)
+        if echo and why.cause in (Cause.HANG, Cause.NON_FINITE) and not why.judged:
+            first = Diagnosis(why.cause, None, "the weights or the loss are NaN" * (why.cause != Cause.HANG))
+        if self._node.signals.stopped_by or not first:
+            return
+        revised = first
+        for watcher in self._watchers:
+            revised = self._node.loop.guard(partial(watcher.revise, revised)) or revised
+        if revised is not first:
+            self._finding = revised
+
+    def _gather(self) -> Evidence:
+        node, steps = self._node, self._probes.steps
+        diagnosis = self._diagnosis()
+        self._proof.conclude()
+        finished = node.cluster.alone and all(child.code == 0 for child in node.processes.children)
+        node.checkpoints.end_attempt(finished)
+        node.wait_for_checks()
+        if (warned_at := self._warned_at) is not None:
+            saves = [s.step for s in node.checkpoints.catalog.sets if s.attempt == self._standing.attempt]
+            due = min((step for step in saves if step >= warned_at), default=warned_at)
+            self.ended_on_warning = node.checkpoints.base_step + steps <= due + _STEPS_TO_HEED_A_WARNING
+        return Evidence(
+            exits=diagnosis.evidence.exits if diagnosis else self._exits(),
+            step=node.checkpoints.base_step + steps,
+            trained=steps > 0,
+            script=self._probes.script(),
+            spare_bytes=node.checkpoints.spares.releasable_bytes(),
+            finding=self._finding,
+        )
+
+    def _with_file_examined(self, exit: Exit) -> Exit:
+        if not (exit.error and "loading" in exit.error.facts):
+            return exit
+        path = exit.error.facts["loading"]
+        if path not in self._examined:
+            self._examined[path] = damage.examine(self._node.checkpoints.catalog, path, self._node.checkpoints.attempt)
+        facts = {**exit.error.facts, **self._examined[path]}
+        return replace(exit, error=replace(exit.error, facts=facts))
+
+    # What Signals asks of the running attempt.
+
+    def forward(self, number: signal.Signals) -> None:
+        pids = {child.pid for child in self._node.processes.children if child.code is None}
+        # A shell that traps the signal passes it on by itself, or means to keep it.
+        trapping = {child.slot for child in self._node.processes.children if processes.handles(child.pid, number)}
+        pids |= {peer.pid for peer in self._probes.living_ranks if peer.slot not in trapping}
+        handlers = [pid for pid in pids if processes.handles(pid, number)]
+        processes.send(handlers, number)
+        if handlers:
+            self._warned_at = self._node.checkpoints.base_step + self._probes.steps
+        elif pids:
+            self._node.warn(f"{number.name} was not passed on: no rank handles it, and it would kill them")
+
+    def signal_all(self, number: signal.Signals) -> None:
+        processes.send(self._node.processes.alive(), number)
+
+    def resize(self) -> None:
+        for output in self._launch.outputs:
+            output.resize()

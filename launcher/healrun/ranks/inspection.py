@@ -1,0 +1,148 @@
+"""Finds out where each rank is, what it waits for, and whether it is working."""
+
+import contextlib
+import ctypes
+import platform
+import re
+import signal
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from healrun_policies.diagnosis.hangs import Fetch, RankView
+from healrun_policies.model.stacks import Frame, Stack
+
+from ..probe.runtime.source import PROBE
+from ..probe.runtime.stacks import DUMP_SIGNAL
+from ..system import processes
+from ..system.event_loop import Loop
+from .probe_server import Peer, Probes
+
+_SECONDS_TO_ANSWER = 1.0
+_BUSY_CPU = 0.05  # of one core
+_BUSY_BYTES = 1024  # a second
+_TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}.get(platform.machine())
+_THREAD = re.compile(r"^(?:Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n?)*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+class Usage:
+    """What each rank and its descendants had used at one moment."""
+
+    def __init__(self, ranks: Sequence[Peer]) -> None:
+        self.at = time.monotonic()
+        self.cpu: dict[Peer, float] = dict.fromkeys(ranks, 0.0)
+        self.bytes: dict[Peer, int] = dict.fromkeys(ranks, 0)
+        self.wakes: dict[int, int] = {}  # of each process's main thread
+        self.moves = {rank: rank.activity for rank in ranks}
+        for rank in ranks:
+            with contextlib.suppress(psutil.Error):
+                root = psutil.Process(rank.pid)
+                for process in (root, *root.children(recursive=True)):
+                    self._add(rank, process)
+
+    def _add(self, rank: Peer, process: psutil.Process) -> None:
+        with contextlib.suppress(psutil.Error, AttributeError):  # not every kernel counts I/O
+            self.cpu[rank] += sum(process.cpu_times()[:4])
+            self.wakes[process.pid] = process.num_ctx_switches().voluntary
+            self.bytes[rank] += process.io_counters().read_chars + process.io_counters().write_chars
+
+    def busy_since(self, before: "Usage", rank: Peer) -> bool:
+        seconds = self.at - before.at
+        cpu, moved = self.cpu[rank] - before.cpu.get(rank, 0), self.bytes[rank] - before.bytes.get(rank, 0)
+        return cpu > _BUSY_CPU * seconds or moved > _BUSY_BYTES * seconds or self.moves[rank] != before.moves.get(rank)
+
+
+def examine(loop: Loop, probes: Probes, before: Usage, certain_hang: bool = False) -> list[RankView]:
+    """`certain_hang` allows what could disturb a healthy job: waking a stopped rank, and asking NCCL."""
+    ranks = probes.living_ranks
+    usage = Usage(ranks)
+    stopped = {rank for rank in ranks if _status(rank.pid) == psutil.STATUS_STOPPED}
+    for rank in ranks:
+        rank.description = None
+        rank.set("hung", certain_hang)
+        rank.set("asked", rank.count("asked") + 1)
+    loop.run_until(lambda: all(r.description or r in stopped for r in ranks), _SECONDS_TO_ANSWER, tick=0.02)
+
+    # The signal goes to our own thread where there is one, so that it interrupts nothing of the script's.
+    threads = {rank: rank.heart for rank in ranks if not rank.description and rank not in stopped}
+    threads.update({rank: rank.pid for rank in stopped if certain_hang})
+    fetchers = {rank: _fetcher(rank, probes) for rank in ranks}
+    for worker in (peer for peer in fetchers.values() if peer and peer.is_worker):
+        # A running thread has to dump itself, since its frames change under any other reader.
+        threads[worker] = worker.pid if _status(worker.pid) == psutil.STATUS_RUNNING else worker.heart
+    dumps = _dump(loop, threads, wake=stopped if certain_hang else set())
+
+    views = []
+    for rank in ranks:
+        described = rank.description or {}
+        stacks = [tuple(Frame(*frame) for frame in stack) for stack in described.get("stacks", ())]
+        stacks = dumps.get(rank) or stacks or [()]
+        fetcher = fetchers[rank]
+        fetch = _fetch(fetcher, () if fetcher is rank else (dumps.get(fetcher) or [()])[0]) if fetcher else None
+        reader, stack = (fetcher, fetch.stack) if fetcher and fetch and fetch.stack else (rank, stacks[0])
+        # Bytes from a socket are in no counter. A thread that reads from one wakes as they come.
+        downloads = bool(stack) and stack[0].file.endswith(("/socket.py", "/ssl.py"))
+        downloads = downloads and usage.wakes.get(reader.pid, 0) > before.wakes.get(reader.pid, 0) + 2
+        views.append(
+            RankView(
+                rank=rank.rank or 0,
+                stack=stacks[0],
+                other_stacks=tuple(stacks[1:]),
+                stopped=rank in stopped,
+                traced=_status(rank.pid) == psutil.STATUS_TRACING_STOP,
+                busy=downloads or usage.busy_since(before, rank),
+                groups=described.get("groups") or {},
+                pending=described.get("pending"),
+                fetch=fetch,
+                batch=rank.count("batches") - rank.count("batches_at_step"),
+                ran_out_after=rank.count("ran_out_after"),
+            )
+        )
+    return views
+
+
+def parse_dump(text: str, main: int | None) -> list[Stack]:
+    """The stacks in faulthandler's output, the training thread's first."""
+    threads = [(int(found[1], 16), _FRAME.findall(found[2])) for found in _THREAD.finditer(text)]
+    threads.reverse()  # the process's first thread is printed last
+    threads.sort(key=lambda thread: thread[0] != main)
+    return [
+        tuple(Frame(file, int(line), name) for file, line, name in frames if not file.startswith(PROBE))
+        for _, frames in threads
+    ]
+
+
+def _fetcher(rank: Peer, probes: Probes) -> Peer | None:
+    """The process that is fetching the batch for which the rank waits."""
+    if not rank.count("fetching"):
+        return None
+    workers = [peer for peer in probes.peers if peer.is_worker and peer.parent == rank.pid and peer.gone_at is None]
+    return next((peer for peer in (rank, *workers) if peer.count("batch_key")), workers[0] if workers else None)
+
+
+def _fetch(fetcher: Peer, stack: Stack) -> Fetch:
+    sample = fetcher.count("sample")
+    return Fetch(stack, sample - 1 if sample else None, fetcher.count("batch_key"), fetcher.count("dataset_size"))
+
+
+def _dump(loop: Loop, threads: dict[Peer, int | None], wake: set[Peer]) -> dict[Peer, list[Stack]]:
+    asked = {}
+    for peer, thread in threads.items():
+        # A script may have reset the handler, and then the signal would kill it.
+        if thread and _TGKILL and processes.handles(peer.pid, DUMP_SIGNAL):
+            asked[peer] = len(peer.dumped())
+            ctypes.CDLL(None).syscall(_TGKILL, peer.pid, thread, int(DUMP_SIGNAL))
+    processes.send((peer.pid for peer in wake), signal.SIGCONT)
+    if asked:
+        loop.run_until(lambda: all(len(peer.dumped()) > size for peer, size in asked.items()), 1.0, tick=0.02)
+        loop.run_until(lambda: False, 0.05)  # for the rest of each dump
+    return {peer: parse_dump(peer.dumped()[size:], peer.main_thread) for peer, size in asked.items()}
+
+
+def _status(pid: int) -> str:
+    try:
+        return psutil.Process(pid).status()
+    except psutil.Error:
+        return ""

@@ -1,0 +1,147 @@
+"""Carries the ranks' output to the console and to files, and keeps its tail for the diagnosis.
+
+Each stream has a thread that reads, then writes. So a slow console slows the rank, as it would under
+torchrun, and nothing piles up here.
+"""
+
+import contextlib
+import fcntl
+import os
+import select
+import termios
+import threading
+
+from ..system.console import STDERR, STDOUT, Console, write_all
+from .logs import Route, Routes
+
+_CHUNK = 1 << 16
+_TAIL = 1 << 16
+_MILLISECONDS_FOR_A_LINE = 100  # under --tee, how long half a line waits for its other half
+
+
+class Output:
+    """One child's standard output and error."""
+
+    def __init__(self, console: Console, routes: Routes) -> None:
+        # Two streams bound for the same place share a relay, which keeps them in order.
+        shared = console.merged and routes[STDOUT] == routes[STDERR] == Route()
+        errors = _Relay(console, STDERR, routes[STDERR])
+        self._relays = [errors] if shared else [_Relay(console, STDOUT, routes[STDOUT]), errors]
+        self.stdout, self.stderr = self._relays[0].inlet, errors.inlet
+
+    def start(self, routes: Routes) -> None:
+        """Call once the child has its copy of the inlets. For a standby, the routes now name other files."""
+        for relay in self._relays:
+            relay.begin(routes)
+
+    def discard(self) -> None:
+        for relay in self._relays:
+            os.close(relay.inlet)
+            relay.close()
+
+    def resize(self) -> None:
+        for relay in self._relays:
+            relay.resize()
+
+    def finish(self) -> bool:
+        """Ask the relays to end once they run dry. Returns whether they have."""
+        for relay in self._relays:
+            relay.finishing = True
+            relay.join(0.01)
+        return not any(relay.is_alive() for relay in self._relays)
+
+    @property
+    def tail(self) -> str:
+        return "\n".join(relay.tail.decode(errors="replace") for relay in self._relays)
+
+
+class _Relay(threading.Thread):
+    def __init__(self, console: Console, stream: int, route: Route) -> None:
+        super().__init__(daemon=True)
+        self.tail = b""
+        self.finishing = False
+        self._console, self._stream, self._route = console, stream, route
+        self._file: int | None = None
+        self._filtered_file: int | None = None
+        self._half_line = b""
+        self._at_line_start = True
+        self._outlet, self.inlet = _terminal() if route == Route() and os.isatty(stream) else os.pipe()
+        self.resize()
+
+    def begin(self, routes: Routes) -> None:
+        self._route = route = routes[self._stream]
+        self._file, self._filtered_file = _append_to(route.file), _append_to(route.filtered_file)
+        os.close(self.inlet)
+        self.resize()
+        self.start()
+
+    def resize(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            fcntl.ioctl(self._outlet, termios.TIOCSWINSZ, fcntl.ioctl(self._stream, termios.TIOCGWINSZ, bytes(8)))
+
+    def run(self) -> None:
+        poller = select.poll()
+        poller.register(self._outlet, select.POLLIN)
+        while True:
+            if not poller.poll(_MILLISECONDS_FOR_A_LINE if self._half_line else 1000):
+                self._tee(b"", flush=True)
+                if self.finishing:  # a process that cannot be killed holds the inlet open
+                    break
+                continue
+            try:
+                data = os.read(self._outlet, _CHUNK)
+            except OSError:  # a terminal's way of saying that its writers have gone
+                break
+            if not data:
+                break
+            self._carry(data)
+        self._tee(b"", flush=True)
+        self.close()
+
+    def close(self) -> None:
+        descriptors, self._outlet = (self._outlet, self._file, self._filtered_file), -1
+        for descriptor in descriptors:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def _carry(self, data: bytes) -> None:
+        self.tail = (self.tail + data)[-_TAIL:]
+        if self._file is not None:
+            write_all(self._file, data)
+        if self._route.prefix is not None:
+            self._tee(data, flush=False)
+        elif self._route.console:
+            self._console.write(self._stream, data)
+
+    def _tee(self, data: bytes, flush: bool) -> None:
+        lines = (self._half_line + data).splitlines(keepends=True)
+        self._half_line = b""
+        if lines and not flush and not lines[-1].endswith(b"\n") and len(lines[-1]) < _CHUNK:
+            self._half_line = lines.pop()
+        prefix = os.fsencode(self._route.prefix or "")
+        for number, line in enumerate(lines):
+            lines[number] = prefix + line if self._at_line_start else line
+            self._at_line_start = line.endswith((b"\n", b"\r"))
+            if self._filtered_file is not None and any(os.fsencode(f) in line for f in self._route.filters):
+                write_all(self._filtered_file, lines[number])
+        if lines:
+            self._console.write(self._stream, b"".join(lines))
+
+
+def _append_to(path: str | None) -> int | None:
+    try:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) if path else None
+    except OSError:
+        return None
+
+
+def _terminal() -> tuple[int, int]:
+    """Ranks see a terminal where the user has one, so that progress bars, colour and pdb behave the same."""
+    try:
+        outlet, inlet = os.openpty()
+    except OSError:
+        return os.pipe()
+    modes = termios.tcgetattr(inlet)
+    modes[1] &= ~termios.OPOST  # the user's terminal will translate newlines, once
+    termios.tcsetattr(inlet, termios.TCSANOW, modes)
+    return outlet, inlet

@@ -1,0 +1,1 @@
+"""SLURM's commands, its allocations and the batch script."""

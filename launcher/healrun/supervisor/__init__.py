@@ -1,1 +1,0 @@
-"""The loop, the rank processes and their output."""

@@ -1,0 +1,75 @@
+"""Ends an attempt whose weights have gone NaN, and names the rank where the NaN began."""
+
+from dataclasses import replace
+
+from healrun_policies import Cause, Diagnosis
+
+from ..ranks.messages import Message
+from ..ranks.probe_server import Peer
+from .watcher import Scene, Watcher
+
+_SECONDS_FOR_ALL_TO_SPEAK = 10.0
+
+
+class NonFinite(Watcher):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._bad: dict[int, tuple[int, str]] = {}  # by rank: the step of its first bad value, and where that was
+        self._verdict: str | None = None
+        self._agreed: dict[Peer, float] = {}  # the ranks that have reached that verdict, and when
+        self._behind_error: dict[int, str] = {}
+
+    def hear(self, peer: Peer, message: Message) -> None:
+        rank = peer.best_rank
+        match message["kind"]:
+            case "bad_loss":
+                self._bad.setdefault(rank, (message["step"], message.get("where", "")))
+            case "weights_sound":  # so whatever came before did no harm
+                self._bad = {rank: bad for rank, bad in self._bad.items() if bad[0] >= message["step"]}
+            case "non_finite":
+                self._verdict = self._verdict or message["what"]
+                self._agreed.setdefault(peer, message["at"])
+            case "nan_behind_error":
+                self._behind_error[rank] = message["what"]
+
+    def look(self, now: float) -> Diagnosis | None:
+        if not self._verdict:
+            return None
+        # Until every rank has spoken, the first to do so would look like the origin.
+        silent = set(self.probes.living_ranks) - set(self._agreed)
+        if silent and now < min(self._agreed.values()) + _SECONDS_FOR_ALL_TO_SPEAK:
+            return None
+        return self.scene.unless_last_attempt(self._blame(Diagnosis(Cause.NON_FINITE, None, self._verdict)))
+
+    def last_look(self) -> Diagnosis | None:
+        return self.look(float("inf"))
+
+    def revise(self, diagnosis: Diagnosis) -> Diagnosis:
+        if "began_at" in diagnosis.facts:
+            return diagnosis
+        if diagnosis.cause == Cause.NON_FINITE:
+            return self._blame(diagnosis)
+        if diagnosis.cause not in (Cause.USER_ERROR, Cause.DEVICE_ASSERT, Cause.UNKNOWN):
+            return diagnosis
+        what = self._behind_error.get(-1 if diagnosis.rank is None else diagnosis.rank) or self._verdict
+        # After a device assert nothing can be read from the GPU, so a bad loss just before it has to do.
+        recent = any(step >= self.probes.steps - 1 for step, _ in self._bad.values())
+        what = what or ("a NaN loss" if recent and diagnosis.cause == Cause.DEVICE_ASSERT else None)
+        if not what:
+            return diagnosis
+        return self._blame(replace(diagnosis, cause=Cause.NON_FINITE, summary=f"{diagnosis.summary}, after {what}"))
+
+    def _blame(self, diagnosis: Diagnosis) -> Diagnosis:
+        """After the all-reduce every rank has NaN. The one that had it a step sooner is where it began."""
+        first = min((step for step, _ in self._bad.values()), default=self.probes.steps)
+        origins = sorted(rank for rank, (step, _) in self._bad.items() if step == first)
+        facts = {**diagnosis.facts, "began_at": self.node.checkpoints.base_step + first}
+        if not origins:
+            shared = "NaN weights" in self._behind_error.values() and len(self.probes.ranks) > 1
+            return replace(diagnosis, rank=None if shared else diagnosis.rank, facts=facts)
+        facts["first_in"] = self._bad[origins[0]][1]
+        rank = origins[0] if len(origins) == 1 else None
+        where = f", in {facts['first_in']}" if facts["first_in"] else ""
+        began = f"began on rank {rank}" if rank is not None else "showed on several ranks at once"
+        summary = f"{diagnosis.summary}; it {began} in step {facts['began_at'] + 1:,}{where}"
+        return replace(diagnosis, rank=rank, summary=summary, facts=facts)
