@@ -24,7 +24,7 @@ from healrun.job import build
 from healrun.job.leader import run_job
 from healrun.node import agent
 from healrun.node.attempt import Attempt
-from healrun.node.requests import Condition
+from healrun.node.requests import AttemptStatus
 from healrun.settings import Rendezvous, Settings
 from healrun_policies import Cause, Evidence, Exit
 
@@ -60,8 +60,8 @@ def simulate(number, count, port, shared):
 
         def _look(self):
             if shared.fail_attempt.value == self._standing.attempt and number == count - 1:
-                return Condition(True, Cause.KILLED, conclusive=True)
-            return Condition(ended=self._standing.attempt > FAILURES)
+                return AttemptStatus(True, Cause.KILLED, conclusive=True)
+            return AttemptStatus(ended=self._standing.attempt > FAILURES)
 
         def finish(self, why):
             """The last node's first rank was killed, and every other rank has lost its peer."""

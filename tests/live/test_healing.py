@@ -216,8 +216,8 @@ def test_a_fault_in_the_probe_is_reported_once_and_spares_the_training(train, cl
 
 def test_a_bug_in_a_watcher_is_reported_once_and_spares_the_job(train, tmp_path, clean):
     sabotage = """
-        from healrun.watchers.memory import Memory
-        Memory.look = Memory.last_look = lambda *_: 1 / 0
+        from healrun.watchers.memory import MemoryWatcher
+        MemoryWatcher.look = MemoryWatcher.last_look = lambda *_: 1 / 0
         policy = lambda *_: ()
     """
     job = train(KILL_AT_10, env=plug_in(tmp_path / "site", "sabotage", sabotage), expects="ZeroDivision").succeeds()

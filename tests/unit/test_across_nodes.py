@@ -16,20 +16,20 @@ from healrun.cli.rendezvous import for_nodes, within_srun
 from healrun.cli.submit import submit
 from healrun.cluster import wire
 from healrun.cluster.lease import Lease
-from healrun.cluster.mailbox import FollowerPost, LeaderPost
-from healrun.cluster.node_info import Card, conflict
-from healrun.node.requests import Standing
+from healrun.cluster.mailbox import FollowerMailbox, LeaderMailbox
+from healrun.cluster.node_info import NodeInfo, conflict
+from healrun.node.requests import JobState
 from healrun.slurm import commands, sbatch
 from healrun.slurm.allocation import Allocation, fate_of
 from healrun.system.errors import UsageError
 from healrun_policies import Cause, Diagnosis, Error, Evidence, Exit, Grade, History, Option, Plan, Script
 from healrun_policies.diagnosis import across as weighing
-from healrun_policies.diagnosis.across import Loss, diagnose_job
+from healrun_policies.diagnosis.across import LostNode, diagnose_job
 from healrun_policies.diagnosis.footprint import Footprint
 from healrun_policies.model.stacks import Frame
 from healrun_policies.planning.decide import Limits
 from healrun_policies.planning.nodes import (
-    Seat,
+    Assignment,
     blamed_node,
     exclude_node,
     in_their_old_places,
@@ -40,12 +40,12 @@ from healrun_policies.planning.nodes import (
 from ladders import Story, failure
 
 ECHO = Error(("RuntimeError: gloo: Connection reset by peer",))
-A, B, C = (Seat(name, name, 2) for name in "abc")
+A, B, C = (Assignment(name, name, 2) for name in "abc")
 ACCUMULATES = Script((Option("--accum", "accum", "int", 1),), {"batch_size": 8})
 
 
 def said(node, rank, *exits, finding=None, found_at=None):
-    return weighing.Testimony(node, (rank,), Evidence(exits, trained=True, finding=finding), found_at)
+    return weighing.NodeEvidence(node, (rank,), Evidence(exits, trained=True, finding=finding), found_at)
 
 
 def test_a_victim_that_spoke_first_on_another_node_is_not_blamed():
@@ -75,7 +75,7 @@ def test_nan_began_on_the_node_that_had_it_a_step_sooner(steps, rank):
 
 @pytest.mark.parametrize("loss, cause", [((True,), "killed"), ((False,), "network"), ((True, "SIGTERM"), "preempted")])
 def test_a_lost_node_outranks_the_complaints_of_the_rest(loss, cause):
-    found = diagnose_job([said("a", 0, Exit(0, 1, 1.0, ECHO))], [Loss("b", 1, *loss)])
+    found = diagnose_job([said("a", 0, Exit(0, 1, 1.0, ECHO))], [LostNode("b", 1, *loss)])
     assert (found.cause, found.rank) == (cause, 1)
 
 
@@ -120,7 +120,7 @@ def test_growing_back_takes_the_shrink_out_of_force():
 
 
 def test_a_replacement_takes_the_ranks_of_the_node_that_it_replaces():
-    new = Seat("new", "new", 2)
+    new = Assignment("new", "new", 2)
     assert in_their_old_places([A, B, C], [C, A, new]) == [A, new, C]
 
 
@@ -175,17 +175,17 @@ def test_the_standing_of_a_job_survives_the_wire():
     story = Story()
     exits = (Exit(1, -11, 2.5, ECHO, "caf\udce9", (Frame("a.py", 1, "f"),)),)
     story.after(failure("unused_parameters", evidence=Evidence(exits), options=ACCUMULATES.options))
-    standing = Standing("job", 2, story.plan, story.history, ACCUMULATES, (A, B), {"a": story.plan.remedies})
-    assert wire.read(json.loads(wire.write(standing)), Standing) == standing
+    standing = JobState("job", 2, story.plan, story.history, ACCUMULATES, (A, B), {"a": story.plan.remedies})
+    assert wire.read(json.loads(wire.write(standing)), JobState) == standing
 
 
 def test_a_node_that_dies_in_mid_letter_holds_up_no_other():
     from torch.distributed import HashStore
 
     store = HashStore()
-    leader = LeaderPost(store)
+    leader = LeaderMailbox(store)
     store.add("letters", 1)
-    FollowerPost().send(store, "hello")
+    FollowerMailbox().send(store, "hello")
     assert (leader.letters(0), leader.letters(1)) == (["hello"], [])
 
 
@@ -201,7 +201,7 @@ def catalog_with(*files, sealed=False):
 @pytest.mark.parametrize("last, best", [([], 4), ([(8, 1, None)], 4), ([(8, 1, "9-b")], 8)])
 def test_a_checkpoint_is_good_only_with_every_nodes_part(last, best):
     ours, theirs = catalog_with((4, 0, "9-a"), (8, 0, "9-c")), catalog_with((4, 1, "9-d"), *last)
-    sharing.absorb(ours, sharing.Holding("b", sharing.export(theirs, "b")))
+    sharing.absorb(ours, sharing.NodeCheckpoints("b", sharing.export(theirs, "b")))
     assert ours.good()[0].step == best
     assert {file.rank for file in ours.files()} == {0}
 
@@ -211,17 +211,19 @@ def test_a_save_that_lacks_a_lost_nodes_part_is_not_taken_for_whole():
     ours = catalog_with(*((step, 0, "9-a") for step in old), *step_8)
     lost = catalog_with(*((step, 1, "9-b") for step in old))
     for step in old:  # as it told of them at the time
-        sharing.absorb(ours, sharing.Holding("lost", sharing.export(catalog_with((step, 1, "9-b")), "lost")))
+        sharing.absorb(ours, sharing.NodeCheckpoints("lost", sharing.export(catalog_with((step, 1, "9-b")), "lost")))
     checkpoints = Checkpoints("a", lambda call: call(), lambda *_, **__: None, print, alone=False)
     checkpoints.catalog.sets = ours.sets
-    checkpoints.absorb([checkpoints.holding(), sharing.Holding("heir", sharing.export(lost, "heir"))], complete=True)
+    checkpoints.absorb(
+        [checkpoints.holding(), sharing.NodeCheckpoints("heir", sharing.export(lost, "heir"))], complete=True
+    )
     assert checkpoints.best_step == 7
     assert [file.keeper for file in checkpoints.catalog.good()[0].files] == ["heir", ""]
 
 
 def test_a_torn_copy_on_one_nodes_disk_is_not_made_good_by_anothers():
     ours, theirs = catalog_with((4, 0, "9-a"), sealed=True), catalog_with((4, 0, None))
-    sharing.absorb(ours, sharing.Holding("b", sharing.export(theirs, "b")))
+    sharing.absorb(ours, sharing.NodeCheckpoints("b", sharing.export(theirs, "b")))
     assert ours.good() == []
 
 
@@ -236,7 +238,7 @@ def test_a_torn_copy_on_one_nodes_disk_is_not_made_good_by_anothers():
     ],
 )
 def test_what_keeps_a_node_out_is_named(change, words):
-    leader = Card("a", "a", node_rank=0, nodes=(2, 2), script="train.py", args=("--lr", "1"))
+    leader = NodeInfo("a", "a", node_rank=0, nodes=(2, 2), script="train.py", args=("--lr", "1"))
     same = replace(leader, id="b", name="b", node_rank=1, script="/elsewhere/train.py")
     assert conflict(same, leader, [leader], strict=True) is None
     assert words in conflict(replace(same, **change), leader, [leader], strict=True)

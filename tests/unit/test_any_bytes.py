@@ -18,12 +18,12 @@ from healrun.checkpoints.tracker import Checkpoints
 from healrun.cli import status
 from healrun.cli.explain import as_text, explain_logs
 from healrun.probe.runtime.channel import LARGEST_MESSAGE
-from healrun.ranks.probe_server import Probes
+from healrun.ranks.probe_server import ProbeServer
 from healrun.record import journal, text
 from healrun.record.page import page
 from healrun.record.report import build_report
 from healrun.system.errors import UsageError
-from healrun.system.event_loop import Loop
+from healrun.system.event_loop import EventLoop
 from healrun_policies import Cause, Evidence, Exit
 from healrun_policies.diagnosis.diagnose import diagnose
 
@@ -135,14 +135,14 @@ MESSAGES = [
 
 @pytest.fixture(scope="module")
 def loop():
-    return Loop(on_fault=pytest.fail)
+    return EventLoop(on_fault=pytest.fail)
 
 
 def through_the_channel(loop, packets):
     """Returns the warnings. A message that follows all these must still be heard."""
     warnings = []
     checkpoints = Checkpoints("node", loop.call_soon, lambda *_, **__: None, warnings.append)
-    probes = Probes(loop, lambda peer, message: checkpoints.hear(peer, message, probes), warnings.append)
+    probes = ProbeServer(loop, lambda peer, message: checkpoints.hear(peer, message, probes), warnings.append)
     with contextlib.closing(probes), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
         line.connect(f"\0{probes.address}")
         for packet in (*packets, b'{"kind": "fact", "name": "last", "value": 1}'):

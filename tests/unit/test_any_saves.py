@@ -26,7 +26,7 @@ from healrun.checkpoints.tracker import Checkpoints
 from healrun.probe.checkpoints import backups, saves, sidecars
 from healrun.probe.runtime import channel, counters, hooks, plan
 from healrun.ranks.messages import parse
-from healrun.ranks.probe_server import Peer
+from healrun.ranks.probe_server import ProbedProcess
 
 
 class Crash(BaseException):
@@ -39,7 +39,11 @@ class Job:
         self.mail, self.checks = collections.deque(), collections.deque()
         self.checkpoints = Checkpoints("node", lambda call: call(), lambda *_, **__: None, lambda warning: None)
         self.checkpoints.job = "job"
-        self._links, self._fuse, self._peer = links, None, Peer(1, socket.socket.__new__(socket.socket), rank=0)
+        self._links, self._fuse, self._peer = (
+            links,
+            None,
+            ProbedProcess(1, socket.socket.__new__(socket.socket), rank=0),
+        )
         self._thread = threading.current_thread()
         self._begin_attempt()
 

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from healrun.checkpoints import storage
-from healrun.checkpoints.backups import Spares
+from healrun.checkpoints.backups import Backups
 from healrun.checkpoints.catalog import Catalog, File
 from healrun.checkpoints.formats import flaw_in
 from healrun.probe.checkpoints.contents import Contents
@@ -180,7 +180,7 @@ def test_a_view_of_freed_storage_is_not_read():
 def test_the_spare_of_another_nodes_file_stays_until_it_is_not_needed(tmp_path, heard_of_it_first):
     catalog, spare = Catalog(), tmp_path / "last.pt.1-1.spare"
     spare.touch()
-    spares = Spares(catalog, shared=True)
+    spares = Backups(catalog, shared=True)
     news = [
         lambda: save(catalog, 4, "last.pt", keeper="other", spare=str(spare)),
         lambda: spares.adopt("last.pt", "9-last.pt@4", str(spare), replaced=True),
@@ -199,7 +199,7 @@ def with_one_spare_allowed(folder, shared=True):
     """Step 8 has just proved good, so the spare of step 4 is one too many."""
     catalog, spare = Catalog(), folder / "step_4.pt.1-1.spare"
     spare.touch()
-    spares = Spares(catalog, shared)
+    spares = Backups(catalog, shared)
     save(catalog, 4, "step_4.pt", spare=str(spare))
     spares.begin_attempt(kept=1)
     save(catalog, 8, "step_8.pt")

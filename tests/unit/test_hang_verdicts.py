@@ -6,7 +6,7 @@ import pytest
 
 from healrun.probe.training import collectives
 from healrun_policies import Cause, Diagnosis, Failure, History
-from healrun_policies.diagnosis.hangs import Fetch, Quiet, RankView, judge
+from healrun_policies.diagnosis.hangs import Fetch, RankView, StallTimer, judge
 from healrun_policies.diagnosis.stragglers import Interval, find_straggler
 from healrun_policies.model.stacks import Frame
 from ladders import Story, failure
@@ -21,7 +21,7 @@ WAITER = RankView(0, BACKWARD, groups={"nccl:0": [10, 9]})
 
 
 def quiet_for(seconds, steps=5, timeout=60):
-    quiet = Quiet(timeout)
+    quiet = StallTimer(timeout)
     for now in range(seconds + 1):
         quiet.tick(now, "still", steps)
     return quiet

@@ -5,11 +5,11 @@ import pytest
 
 from harness import write
 from healrun.cli import flags
-from healrun.system.cgroups import KernelLimits
+from healrun.system.cgroups import MemoryLimits
 from healrun.system.errors import UsageError
 from healrun.template import Template
-from healrun.watchers.memory import Memory
-from healrun.watchers.watcher import Scene
+from healrun.watchers.memory import MemoryWatcher
+from healrun.watchers.watcher import AttemptContext
 from healrun_policies import Cause, Grade, History, Option, Plan
 from healrun_policies.diagnosis.footprint import Footprint, Sample, about_to_be_killed, leak_in
 from healrun_policies.planning.decide import Limits
@@ -38,7 +38,7 @@ def host(root, files, available=60):
     meminfo = f"MemTotal: {64 << 20} kB\nMemAvailable: {available << 20} kB\nSwapFree: 0 kB"
     for name, text in {"proc/meminfo": meminfo, "proc/vmstat": "oom_kill 9", **files}.items():
         write(root / name, text)
-    return KernelLimits(root)
+    return MemoryLimits(root)
 
 
 def tightest(limits):
@@ -64,7 +64,7 @@ def watcher(tmp_path):
         processes=SimpleNamespace(alive=lambda: [1]),
         standbys=SimpleNamespace(pids=[], mind_memory=lambda room: False),
     )
-    return Memory(Scene(node, SimpleNamespace(peers=[], steps=1), Plan(1), History()))
+    return MemoryWatcher(AttemptContext(node, SimpleNamespace(peers=[], steps=1), Plan(1), History()))
 
 
 def test_a_sigkill_is_an_oom_only_if_the_kernels_count_rose(watcher, tmp_path):

@@ -4,7 +4,7 @@ import json
 
 from harness import ROOT
 from healrun.cluster import wire
-from healrun.job.requeue import Carry
+from healrun.job.requeue import RequeueState
 
 STORED = ROOT / "tests" / "stored" / "requeue-1.json"
 
@@ -18,4 +18,4 @@ def in_order(value):
 
 def test_every_value_of_format_1_is_read_back():
     stored = json.loads(STORED.read_text())
-    assert in_order(json.loads(wire.write(wire.read(stored, Carry)))) == in_order(stored)
+    assert in_order(json.loads(wire.write(wire.read(stored, RequeueState)))) == in_order(stored)

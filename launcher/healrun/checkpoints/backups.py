@@ -6,21 +6,23 @@ from collections.abc import Callable
 
 from ..probe.protocol.files import hidden_folder, mark_at
 from . import storage
-from .catalog import GONE, SPARES_KEPT, UNREAD, Catalog, File, FileSet
+from .catalog import GONE, SPARES_KEPT, UNREAD, Catalog, File, SavedCheckpoint
 from .formats import stamp_of
 
 _SECONDS_FOR_NEWS = 2.0  # for every node to hear of every other's part of a checkpoint
 
 
-class Spares:
+class Backups:
     def __init__(self, catalog: Catalog, shared: bool) -> None:
         """`shared`: other nodes keep spares in the same folders."""
         self._catalog, self._shared = catalog, shared
         self._kept, self._given_back = SPARES_KEPT, 0
         self._folders: set[str] = set()
         self._of_others: dict[str, tuple[str, int]] = {}  # by spare: its mark, and the best step when it was made
-        self._known_to_all: FileSet | None = None
-        self._news: FileSet | None = None  # the best checkpoint, while the fallback's release waits for it to spread
+        self._known_to_all: SavedCheckpoint | None = None
+        self._news: SavedCheckpoint | None = (
+            None  # the best checkpoint, while the fallback's release waits for it to spread
+        )
         self._steps, self._spread_at = 0, math.inf
 
     def adopt(self, path: str, mark: str, spare: str, replaced: bool) -> None:
@@ -104,7 +106,7 @@ class Spares:
                 storage.release(untold)
             storage.remove_if_empty(folder)
 
-    def _best(self) -> FileSet | None:
+    def _best(self) -> SavedCheckpoint | None:
         return next(iter(self._catalog.good()), None)
 
     def _best_step(self) -> int:
@@ -139,7 +141,7 @@ class Spares:
         return bool(files) and storage.free_space(files[0].path) < 1.2 * sum(file.size for file in files)
 
 
-def pin(saved: FileSet, job: str) -> str:
+def pin(saved: SavedCheckpoint, job: str) -> str:
     """Keep a checkpoint for good, and return where. It must be in place."""
     main, files = saved.path_for(), saved.sound_files
     folder = storage.make_hidden(files[0].path, job, f"pinned-{saved.step}")

@@ -63,7 +63,7 @@ class File:
 
 
 @dataclass(eq=False)
-class FileSet:
+class SavedCheckpoint:
     """A checkpoint: the files saved at one step, by any ranks."""
 
     step: int
@@ -127,8 +127,8 @@ class FileSet:
 
 class Catalog:
     def __init__(self) -> None:
-        self.sets: list[FileSet] = []  # oldest first
-        self._candidates: list[FileSet] | None = None
+        self.sets: list[SavedCheckpoint] = []  # oldest first
+        self._candidates: list[SavedCheckpoint] | None = None
 
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
@@ -143,15 +143,15 @@ class Catalog:
         """Those that this node looks after, newest first."""
         return (file for saved in reversed(self.sets) for file in reversed(saved.own_files))
 
-    def set_at(self, step: int, attempt: int, origin: str = "saved") -> FileSet:
+    def set_at(self, step: int, attempt: int, origin: str = "saved") -> SavedCheckpoint:
         for saved in self.sets:
             if saved.key == (step, attempt, origin):
                 return saved
         self.seal(attempt, before=step, background_too=True)
-        self.sets.append(FileSet(step, attempt, origin, sealed=origin != "saved"))
+        self.sets.append(SavedCheckpoint(step, attempt, origin, sealed=origin != "saved"))
         return self.sets[-1]
 
-    def add(self, saved: FileSet, file: File) -> None:
+    def add(self, saved: SavedCheckpoint, file: File) -> None:
         if file.companion and any(other.path == file.path for other in saved.own_files):
             return
         # Opening a file for torch.save looks like a companion at first.
@@ -159,7 +159,7 @@ class Catalog:
         saved.files.append(file)
         self._note_folder(saved, file)
 
-    def note_framework_save(self, saved: FileSet, rank: int, facts: dict[str, Any]) -> None:
+    def note_framework_save(self, saved: SavedCheckpoint, rank: int, facts: dict[str, Any]) -> None:
         count = saved.saves.get(rank, 0)
         saved.saves[rank] = count + 1 + (count % 2 != facts["done"])
         # Of two saves at one step, such as last.ckpt beside its epoch's file, the first names the checkpoint.
@@ -176,7 +176,7 @@ class Catalog:
                 saved.attempt == attempt and saved.step < before and (background_too or not saved.background)
             )
 
-    def _note_folder(self, saved: FileSet, file: File) -> None:
+    def _note_folder(self, saved: SavedCheckpoint, file: File) -> None:
         """A name such as runs/42 could be a step's or a whole run's. A second step in it settles that."""
         folder = os.path.dirname(file.path)
         sharing = [
@@ -191,7 +191,7 @@ class Catalog:
         ):
             saved.folder = folder
 
-    def set_with(self, mark: str | None) -> FileSet | None:
+    def set_with(self, mark: str | None) -> SavedCheckpoint | None:
         return next((s for s in reversed(self.sets) if mark and any(f.mark == mark for f in s.files)), None)
 
     def file_at(self, path: str) -> File | None:
@@ -213,7 +213,7 @@ class Catalog:
             if saved.framework.get("resume_from"):
                 saved.framework["resume_from"] = moved(saved.framework["resume_from"], source, target)
 
-    def flaw_of(self, saved: FileSet) -> str | None:
+    def flaw_of(self, saved: SavedCheckpoint) -> str | None:
         """Why a checkpoint cannot be resumed from, as far as is known without reading it."""
         sound = {file.path for file in saved.sound_files}
         for file in saved.files:
@@ -224,12 +224,12 @@ class Catalog:
             return TORN
         return saved.flaw or (None if saved.sealed or self._is_whole(saved) else "lacks some of its files")
 
-    def candidates(self) -> list[FileSet]:
+    def candidates(self) -> list[SavedCheckpoint]:
         """The checkpoints that may be good, best first."""
         if self._candidates is not None:
             return self._candidates
 
-        def merit(saved: FileSet) -> tuple[bool, bool, bool, int, int]:
+        def merit(saved: SavedCheckpoint) -> tuple[bool, bool, bool, int, int]:
             final = not any(looks_temporary(file.path) for file in saved.sound_files)
             return bool(saved.framework.get("by")), saved.holds("optimizer"), final, saved.step, self.sets.index(saved)
 
@@ -238,7 +238,7 @@ class Catalog:
         found = [s for s in found if (s.step or s.origin != "saved" or _saved_again(s)) and not s.pretrained]
         return sorted(found, key=merit, reverse=True)
 
-    def good(self) -> list[FileSet]:
+    def good(self) -> list[SavedCheckpoint]:
         return [saved for saved in self.candidates() if all(file.checked for file in saved.sound_files)]
 
     def next_to_check(self) -> File | None:
@@ -266,7 +266,7 @@ class Catalog:
         old = [s for n, s in enumerate(self.sets[:-_MOST_REMEMBERED]) if n < last_good or not self.flaw_of(s)]
         self.sets = [s for s in self.sets if s not in old or s in kept or any(f.spare for f in s.own_files)]
 
-    def _is_whole(self, saved: FileSet) -> bool:
+    def _is_whole(self, saved: SavedCheckpoint) -> bool:
         """Whether an attempt's last set has every file that such sets had before."""
         roles = {file.role for file in saved.sound_files if not file.optional}
         earlier = [[f for f in s.files if not f.optional] for s in self.sets if s.sealed and s.origin == "saved"]
@@ -287,14 +287,14 @@ def _missing(earlier: list[File], roles: set[tuple[int, str]]) -> set[tuple[int,
     return {file.role for file in earlier if file.role not in roles and not is_copy(file)}
 
 
-def _torn_copy(file: File, saved: FileSet) -> bool:
+def _torn_copy(file: File, saved: SavedCheckpoint) -> bool:
     """Nodes with disks of their own save under the same name. A sound copy on one does not help another."""
     if file.optional or file.companion or (file.mark and file.flaw in (None, GONE)):
         return False
     return not any((f.path, f.keeper) == (file.path, file.keeper) and f.mark and not f.flaw for f in saved.files)
 
 
-def _saved_again(saved: FileSet) -> bool:
+def _saved_again(saved: SavedCheckpoint) -> bool:
     """Saves that come round again with no step between: the script trains in a way that we cannot count."""
     roles = [file.role for file in saved.files if file.mark and "weights" in file.kinds]
     return len(roles) > len(set(roles))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..probe.protocol.files import mark_at
 from . import storage
-from .catalog import GONE, UNREAD, Catalog, File, FileSet
+from .catalog import GONE, UNREAD, Catalog, File, SavedCheckpoint
 from .formats import flaw_in, flaw_in_companion, stamp_of
 
 Call = Callable[[], None]
@@ -31,7 +31,7 @@ class Checker:
                 if file.stamp is None or file.stamp not in stamps:
                     file.checked, file.flaw = False, None
 
-    def _read_companions(self, saved: FileSet) -> None:
+    def _read_companions(self, saved: SavedCheckpoint) -> None:
         for file in [file for file in saved.own_files if file.mark == UNREAD]:
             file.mark, file.stamp = mark_at(file.path), stamp_of(file.path)
             if saved.sealed and (not file.mark or self._catalog.file_at(file.path) is not file):

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..probe.protocol.files import mark_at, pattern_of
 from . import storage
-from .catalog import Catalog, File, FileSet
+from .catalog import Catalog, File, SavedCheckpoint
 from .formats import flaw_in, stamp_of
 
 
@@ -23,7 +23,7 @@ def examine(catalog: Catalog, path: str, attempt: int) -> dict[str, Any]:
     replaceable = known is not None or _has_stand_in(catalog, path, attempt)
     if replaceable and not intact:
         step = max((saved.step for saved in catalog.sets), default=0)
-        catalog.sets.append(FileSet(step, attempt, "found", files=[File(path, 0, frozenset(), flaw=flaw)]))
+        catalog.sets.append(SavedCheckpoint(step, attempt, "found", files=[File(path, 0, frozenset(), flaw=flaw)]))
     return {"flaw": flaw, "replaceable": replaceable}
 
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from ..probe.protocol.files import mark_at, pattern_of
 from . import storage
-from .catalog import GONE, TORN, Catalog, File, FileSet
+from .catalog import GONE, TORN, Catalog, File, SavedCheckpoint
 
 OnSetAside = Callable[[str, str, str], None]  # the path, where it went, and its flaw
 
 
 def restore(
-    catalog: Catalog, chosen: FileSet | None, job: str, on_set_aside: OnSetAside, training_since: float
+    catalog: Catalog, chosen: SavedCheckpoint | None, job: str, on_set_aside: OnSetAside, training_since: float
 ) -> None:
     """Raises OSError if the chosen checkpoint cannot be put in place."""
     sound = [file for s in reversed(catalog.sets) if not catalog.flaw_of(s) for file in s.sound_files]
@@ -72,7 +72,7 @@ def restore(
         saved.files = [file for file in saved.files if file.keeper or (file.mark and file.flaw in (None, GONE))]
 
 
-def _is_spent(catalog: Catalog, saved: FileSet) -> bool:
+def _is_spent(catalog: Catalog, saved: SavedCheckpoint) -> bool:
     if not catalog.flaw_of(saved):
         return False
     for file in saved.own_files:

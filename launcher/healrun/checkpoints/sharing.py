@@ -4,20 +4,20 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from . import storage
-from .catalog import Catalog, File, FileSet
+from .catalog import Catalog, File, SavedCheckpoint
 
 _RECENT = 4
 
 
 @dataclass(frozen=True)
-class Holding:
+class NodeCheckpoints:
     """A node's part of the checkpoints that may still matter."""
 
     keeper: str
-    sets: list[FileSet]
+    sets: list[SavedCheckpoint]
 
 
-def export(catalog: Catalog, node: str, everyones: bool = False) -> list[FileSet]:
+def export(catalog: Catalog, node: str, everyones: bool = False) -> list[SavedCheckpoint]:
     recent = {*catalog.candidates()[:_RECENT], *catalog.sets[-_RECENT:]}
     sets = []
     for saved in catalog.sets:
@@ -27,11 +27,11 @@ def export(catalog: Catalog, node: str, everyones: bool = False) -> list[FileSet
     return sets
 
 
-def absorb(catalog: Catalog, holding: Holding) -> None:
+def absorb(catalog: Catalog, holding: NodeCheckpoints) -> None:
     for theirs in holding.sets:
         ours = next((saved for saved in catalog.sets if saved.key == theirs.key), None)
         if ours is None:
-            ours = FileSet(theirs.step, theirs.attempt, theirs.origin)
+            ours = SavedCheckpoint(theirs.step, theirs.attempt, theirs.origin)
             earlier = [n for n, s in enumerate(catalog.sets) if (s.attempt, s.step) <= (ours.attempt, ours.step)]
             catalog.sets.insert(earlier[-1] + 1 if earlier else 0, ours)
         ours.files = [*theirs.files, *(file for file in ours.files if file.keeper != holding.keeper)]
@@ -49,12 +49,12 @@ def absorb(catalog: Catalog, holding: Holding) -> None:
         ours.sealed |= theirs.sealed or ours.finished_by_all
 
 
-def forget_the_lost(catalog: Catalog, holdings: Collection[Holding], node: str) -> None:
+def forget_the_lost(catalog: Catalog, holdings: Collection[NodeCheckpoints], node: str) -> None:
     """A lost node's files come again in its heir's holding. Those too old for that stay, to show what is whole."""
     keepers = {"", *(holding.keeper for holding in holdings if holding.keeper != node)}
     held = {(saved.key, file.path) for holding in holdings for saved in holding.sets for file in saved.files}
 
-    def stays(saved: FileSet, file: File) -> bool:
+    def stays(saved: SavedCheckpoint, file: File) -> bool:
         settled = saved.sealed and file.checked and not file.flaw
         return file.keeper in keepers or (settled and (saved.key, file.path) not in held)
 
@@ -68,7 +68,7 @@ def inherit(catalog: Catalog, keepers: Collection[str]) -> None:
         file.keeper = ""
 
 
-def can_read(saved: FileSet) -> bool:
+def can_read(saved: SavedCheckpoint) -> bool:
     """Whether this node sees the model. Where each node saves a copy or a shard to its own disk, that will do."""
     kind = "weights" if saved.holds("weights") else "optimizer"
     return any(storage.locate(file) for file in reversed(saved.sound_files) if kind in file.kinds)

@@ -9,14 +9,14 @@ from healrun_policies import Checkpoint
 
 from ..probe.protocol.files import hidden_folder, mark_at
 from ..ranks.messages import Message
-from ..ranks.open_saves import WHOLE, Writing
-from ..ranks.probe_server import Peer, Probes
+from ..ranks.open_saves import WHOLE, OpenSaves
+from ..ranks.probe_server import ProbedProcess, ProbeServer
 from ..record import text
 from ..record.bounds import Pace
 from ..system.text import short
 from . import sharing, storage
-from .backups import Spares, pin
-from .catalog import GONE, TORN, UNREAD, Catalog, File, FileSet, Key
+from .backups import Backups, pin
+from .catalog import GONE, TORN, UNREAD, Catalog, File, Key, SavedCheckpoint
 from .checker import Checker
 from .restore import restore
 
@@ -36,18 +36,18 @@ class Checkpoints:
         alone: bool = True,
     ) -> None:
         self.catalog = Catalog()
-        self.chosen: FileSet | None = None  # for the attempt under way to resume from
+        self.chosen: SavedCheckpoint | None = None  # for the attempt under way to resume from
         self.attempt = 1
         self.base_step = 0  # of the checkpoint that it did load
         self.learning_rates: dict[int, float] = {}  # by step: the job's first, and those just after each save
-        self.writing, self.spares = Writing(), Spares(self.catalog, shared=not alone)
+        self.writing, self.spares = OpenSaves(), Backups(self.catalog, shared=not alone)
         self.checker = Checker(self.catalog, call_soon, self._take_in_change)
         self.job = ""
         self.version = 0  # rises whenever the catalog may have changed
         self._node, self._write, self._warn = node, write, warn
         self._training_since = float("inf")  # by the clock that stamps files
-        self._best: FileSet | None = None  # of those that this job saved and has trained on from
-        self._recorded: FileSet | None = None
+        self._best: SavedCheckpoint | None = None  # of those that this job saved and has trained on from
+        self._recorded: SavedCheckpoint | None = None
         self._pace: Pace | None = None  # of the record's entries, while an attempt runs
         self._last_held = ""
 
@@ -80,7 +80,7 @@ class Checkpoints:
             "own_marks": [file.mark for file in files if file in own][:_MOST_FOR_THE_PROBE],
         }
 
-    def hear(self, peer: Peer, message: Message, probes: Probes) -> None:
+    def hear(self, peer: ProbedProcess, message: Message, probes: ProbeServer) -> None:
         match message["kind"]:
             case "saving":
                 self._begin_save(peer, message, probes)
@@ -114,7 +114,7 @@ class Checkpoints:
                 return
         self._take_in_change()
 
-    def _begin_save(self, peer: Peer, message: Message, probes: Probes) -> None:
+    def _begin_save(self, peer: ProbedProcess, message: Message, probes: ProbeServer) -> None:
         file = None
         if message["path"]:
             saved = self._set_for(peer, message, probes)
@@ -126,7 +126,7 @@ class Checkpoints:
             self.catalog.add(saved, file)
         self.writing.begin(peer, message["number"], file, time.monotonic())
 
-    def _set_for(self, peer: Peer, message: Message, probes: Probes) -> FileSet:
+    def _set_for(self, peer: ProbedProcess, message: Message, probes: ProbeServer) -> SavedCheckpoint:
         # A process that only writes, for a rank that trains, has no steps of its own unless it was forked.
         own = peer.rank is not None or message["step"]
         saved = self.catalog.set_at(
@@ -135,7 +135,7 @@ class Checkpoints:
         saved.world_size = peer.world_size or saved.world_size
         return saved
 
-    def _end_save(self, peer: Peer, message: Message) -> None:
+    def _end_save(self, peer: ProbedProcess, message: Message) -> None:
         if file := self.writing.end(peer, message["number"], time.monotonic()):
             file.mark, file.spare = message["mark"], message["spare"]
             file.flaw = file.flaw or (None if file.mark else TORN)
@@ -154,7 +154,7 @@ class Checkpoints:
 
     def end_attempt(self, finished: bool) -> None:
         """Starts the last checks."""
-        self.writing, self._pace = Writing(), None
+        self.writing, self._pace = OpenSaves(), None
         if finished:
             self.catalog.seal(self.attempt, before=float("inf"), background_too=True)
         self.spares.find_untold(self.job)
@@ -194,7 +194,7 @@ class Checkpoints:
             self._warn(f"could not pin the checkpoint: {error}")
             return None
 
-    def _put_in_place(self) -> FileSet | None:
+    def _put_in_place(self) -> SavedCheckpoint | None:
         # The best two have been checked, unless the user was in a hurry. That is no reason to displace them.
         for saved in (*self.catalog.candidates(), None):
             try:
@@ -212,22 +212,22 @@ class Checkpoints:
 
     # With other nodes.
 
-    def holding(self) -> sharing.Holding:
-        return sharing.Holding(self._node, sharing.export(self.catalog, self._node))
+    def holding(self) -> sharing.NodeCheckpoints:
+        return sharing.NodeCheckpoints(self._node, sharing.export(self.catalog, self._node))
 
-    def holding_if_changed(self) -> sharing.Holding | None:
+    def holding_if_changed(self) -> sharing.NodeCheckpoints | None:
         holding, before = self.holding(), self._last_held
         self._last_held = repr(holding)
         return holding if holding.sets and self._last_held != before else None
 
-    def everyones(self) -> list[FileSet]:
+    def everyones(self) -> list[SavedCheckpoint]:
         return sharing.export(self.catalog, self._node, everyones=True)
 
-    def start_from(self, sets: list[FileSet], attempt: int) -> None:
+    def start_from(self, sets: list[SavedCheckpoint], attempt: int) -> None:
         """For a node that has missed attempts. Whatever it looked after, others do now."""
         self.catalog.sets, self.chosen, self.attempt = list(sets), None, attempt
 
-    def absorb(self, holdings: list[sharing.Holding], complete: bool = False) -> None:
+    def absorb(self, holdings: list[sharing.NodeCheckpoints], complete: bool = False) -> None:
         if complete:
             sharing.forget_the_lost(self.catalog, holdings, self._node)
         for holding in holdings:

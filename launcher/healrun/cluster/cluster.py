@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 from ..settings import Rendezvous
 from ..system.errors import UsageError
-from ..system.event_loop import Loop
+from ..system.event_loop import EventLoop
 from . import wire
-from .node_info import Card, conflict, free_name, other_arguments
+from .node_info import NodeInfo, conflict, free_name, other_arguments
 
 Question = TypeVar("Question")
 Answer = TypeVar("Answer")
 
 
-class Deposed(Exception):
+class LeadershipLost(Exception):
     """This node has stopped leading while it waited for answers."""
 
 
@@ -31,7 +31,7 @@ class Call:
 
 class Cluster:
     def __init__(
-        self, loop: Loop, me: Card, rendezvous: Rendezvous | None, strict: bool, warn: Callable[[str], None]
+        self, loop: EventLoop, me: NodeInfo, rendezvous: Rendezvous | None, strict: bool, warn: Callable[[str], None]
     ) -> None:
         self.me, self.alone = me, rendezvous is None
         self.leader: str | None = me.id if self.alone else None
@@ -41,7 +41,7 @@ class Cluster:
         self.refusal: UsageError | None = None
         self.request: Call | None = None  # only the leader's latest still matters
         self.clock_ahead = 0.0  # of the leader's monotonic clock
-        self.on_join: Callable[[Card], None] = lambda card: None
+        self.on_join: Callable[[NodeInfo], None] = lambda card: None
         self._loop, self._strict, self._warn = loop, strict, warn
         self._cards, self._present = {me.id: me}, {me.id}
         self._expected: list[str] = []  # the nodes that followed the last leader
@@ -56,7 +56,7 @@ class Cluster:
         return self.leader == self.me.id
 
     @property
-    def present(self) -> dict[str, Card]:
+    def present(self) -> dict[str, NodeInfo]:
         """Known to the leader only. By --node-rank, and else the leader first and the rest as they came."""
         cards = [card for card in self._cards.values() if card.id in self._present]
         return {card.id: card for card in sorted(cards, key=lambda card: (card.node_rank is None, card.node_rank))}
@@ -102,7 +102,7 @@ class Cluster:
 
     def check_term(self, term: int) -> None:
         if self.term != term or not self.leading:
-            raise Deposed
+            raise LeadershipLost
 
     def order(self, method: Callable[[Question], None], question: Question) -> None:
         """The same, with no wait for the others."""
@@ -201,7 +201,7 @@ class Cluster:
     def _read(self, sender: str, body: dict[str, Any]) -> None:
         match body["kind"]:
             case "hello" if self.leading and sender not in self._present:
-                self._admit(wire.read(body["card"], Card))
+                self._admit(wire.read(body["card"], NodeInfo))
             case "welcome" if body["node"] == self.me.id:
                 self.me = replace(self.me, name=body["name"])
                 if body["warning"]:
@@ -221,7 +221,7 @@ class Cluster:
                 listener = self._listeners[body["topic"]]
                 listener(wire.read_question(listener, body["value"]))
 
-    def _admit(self, card: Card) -> None:
+    def _admit(self, card: NodeInfo) -> None:
         others = [other for other in self.present.values() if other.id != card.id]
         card = replace(card, name=free_name(card.name, {other.name for other in others}))
         if why := conflict(card, self.me, others, self._strict):

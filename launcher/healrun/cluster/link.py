@@ -23,15 +23,15 @@ from ..settings import Rendezvous
 from ..system.network import REFUSED, knock
 from .address import Address
 from .endpoint import Endpoint, Unreachable
-from .mailbox import LeaderPost, open_store
-from .roles import Desk, Following, Leading
+from .mailbox import LeaderMailbox, open_store
+from .roles import Following, Leading, LinkState
 
 _SECONDS_BETWEEN_TRIES = 0.25
 
 
 class Link:
     def __init__(self, rendezvous: Rendezvous, node: str, emit: Callable[..., None]) -> None:
-        self.desk = Desk(rendezvous, emit)
+        self.desk = LinkState(rendezvous, emit)
         self._node = node
         self._passed_over: set[str] = set()  # nodes that take connections, and yet do not lead
 
@@ -43,7 +43,7 @@ class Link:
         gc.enable()
         store.set("state", "")
         me = Address(self._node, self._until_reached(endpoint.own_host), store.port)
-        post, leader = LeaderPost(store), None
+        post, leader = LeaderMailbox(store), None
         desk.emit("address", host=me.host)
         while True:
             leader = leader or self._next_in_roster(me) or self._until_reached(lambda: self._named(endpoint, me))

@@ -20,7 +20,7 @@ def open_store(host: str, port: int, seconds: float) -> Any:
     return TCPStore(host, port, is_master=not port, timeout=timedelta(seconds=seconds), wait_for_workers=False)
 
 
-class LeaderPost:
+class LeaderMailbox:
     def __init__(self, store: Any) -> None:
         self._store = store
         self._letters = 0
@@ -50,7 +50,7 @@ class LeaderPost:
             self._store.delete_key(f"bulletin/{self._bulletins.popleft()[0]}")
 
 
-class FollowerPost:
+class FollowerMailbox:
     def __init__(self) -> None:
         self._read: int | None = None  # outlasts a connection, so that a new one misses nothing
 

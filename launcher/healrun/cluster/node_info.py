@@ -10,7 +10,7 @@ PROTOCOL = 1  # raise it when nodes of this release and the last could misread e
 
 
 @dataclass(frozen=True)
-class Card:
+class NodeInfo:
     id: str
     name: str  # its host's, with a number if that has several nodes
     ranks: int = 1
@@ -23,7 +23,7 @@ class Card:
     protocol: int = PROTOCOL
 
 
-def conflict(new: Card, leader: Card, present: Collection[Card], strict: bool) -> str | None:
+def conflict(new: NodeInfo, leader: NodeInfo, present: Collection[NodeInfo], strict: bool) -> str | None:
     """Why a node cannot join."""
     if new.protocol != leader.protocol:
         return f"{new.name} and {leader.name} run releases of healrun that cannot work together"
@@ -37,7 +37,7 @@ def conflict(new: Card, leader: Card, present: Collection[Card], strict: bool) -
     return other_arguments(new, leader) if strict else None
 
 
-def other_arguments(new: Card, leader: Card) -> str | None:
+def other_arguments(new: NodeInfo, leader: NodeInfo) -> str | None:
     """A script may well take its node's number or folder as an argument, so by itself this is only a warning."""
     if new.role != leader.role:
         return None
@@ -52,11 +52,11 @@ def free_name(name: str, taken: Collection[str]) -> str:
     return next(n for n in (name, *(f"{name}.{number}" for number in range(2, len(taken) + 3))) if n not in taken)
 
 
-def _differ(new: Card, leader: Card, its: str, ours: str) -> str:
+def _differ(new: NodeInfo, leader: NodeInfo, its: str, ours: str) -> str:
     return f"the nodes were given different commands: {new.name} has {its} where {leader.name} has {ours}"
 
 
-def _nodes(card: Card) -> str:
+def _nodes(card: NodeInfo) -> str:
     return ":".join(map(str, dict.fromkeys(card.nodes)))
 
 

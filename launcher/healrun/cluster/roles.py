@@ -14,7 +14,7 @@ from ..settings import Rendezvous
 from ..system.network import REFUSED, knock
 from .address import Address
 from .endpoint import Endpoint
-from .mailbox import FollowerPost, LeaderPost, open_store
+from .mailbox import FollowerMailbox, LeaderMailbox, open_store
 
 _BEAT = 1.0
 _KNOCK_AFTER = 1.5 * _BEAT
@@ -23,7 +23,7 @@ _BUSY_FOR = 1.0
 _SUPERVISOR_STUCK = 900.0  # long enough to copy a large checkpoint back
 
 
-class Desk:
+class LinkState:
     """What both roles share: the messages that wait to go, and what the supervisor has said of the job."""
 
     def __init__(self, rendezvous: Rendezvous, emit: Callable[..., None]) -> None:
@@ -89,9 +89,9 @@ class AwakeClock:
 
 
 class Following:
-    def __init__(self, desk: Desk, me: Address, leader: Address) -> None:
+    def __init__(self, desk: LinkState, me: Address, leader: Address) -> None:
         self._desk, self._me, self._leader = desk, me, leader
-        self._post = FollowerPost()
+        self._post = FollowerMailbox()
         self._over = threading.Event()
         self._heard = False
         self._successor: Address | None = None
@@ -156,7 +156,7 @@ class Following:
 
 
 class Leading:
-    def __init__(self, desk: Desk, me: Address, store: Any, post: LeaderPost, endpoint: Endpoint) -> None:
+    def __init__(self, desk: LinkState, me: Address, store: Any, post: LeaderMailbox, endpoint: Endpoint) -> None:
         self._desk, self._me, self._store, self._post, self._endpoint = desk, me, store, post, endpoint
         self._clock, self._knocker = AwakeClock(), ThreadPoolExecutor(16)
         self._addresses = {address.id: address for address in desk.roster if address.id != me.id}

@@ -17,7 +17,7 @@ from healrun_policies.units import size
 
 from ..settings import Rendezvous
 from ..system.errors import UsageError
-from ..system.event_loop import Loop
+from ..system.event_loop import EventLoop
 from ..system.signals import ignore_signals
 from .mailbox import LARGEST_MESSAGE
 
@@ -48,7 +48,7 @@ def _hints(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 class Wire:
-    def __init__(self, loop: Loop, channel: socket.socket, hear: Hear) -> None:
+    def __init__(self, loop: EventLoop, channel: socket.socket, hear: Hear) -> None:
         self._loop, self._channel, self._hear = loop, channel, hear
         self._unread = bytearray()
         loop.watch(channel, self._receive)
@@ -85,7 +85,7 @@ class Wire:
                 self._loop.guard(functools.partial(self._hear, event))
 
 
-def open_link(loop: Loop, rendezvous: Rendezvous, node: str, hear: Hear) -> Wire:
+def open_link(loop: EventLoop, rendezvous: Rendezvous, node: str, hear: Hear) -> Wire:
     ours, theirs = socket.socketpair()
     # Not `-m`, which would let a file in the user's folder stand in for a module.
     boot = "import runpy, sys; del sys.path[0]; runpy.run_module('healrun.cluster.link', run_name='__main__')"

@@ -11,7 +11,7 @@ from healrun_policies.diagnosis.gpu_faults import REBOOT, SUSPECT_CAUSES, ambigu
 from healrun_policies.planning.gpu_remedies import avoid_at_start
 from healrun_policies.units import size
 
-from ..ranks.probe_server import Peer
+from ..ranks.probe_server import ProbedProcess
 from ..system.errors import UsageError
 from .host import Host
 from .nvidia.cuda import VISIBLE
@@ -77,7 +77,7 @@ class Gpus:
             "by_rank": "gpus_seen" in plan.overrides,
         }
 
-    def note_device(self, peer: Peer, message: dict[str, Any], plan: Plan) -> None:
+    def note_device(self, peer: ProbedProcess, message: dict[str, Any], plan: Plan) -> None:
         """Learn from a rank which GPU it has, and which ones the script's own setting confines it to."""
         shown = self.host.resolve(message["visible"])
         uuid = f"GPU-{str(message['uuid']).removeprefix('GPU-')}"

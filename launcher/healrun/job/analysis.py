@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis, Evidence, Script
-from healrun_policies.diagnosis.across import Loss, combine, diagnose_job, on_node
+from healrun_policies.diagnosis.across import LostNode, combine, diagnose_job, on_node
 
 from ..checkpoints.catalog import Key
-from ..node.agent import Member
-from ..node.requests import Conclusion, Condition, Standing
+from ..node.agent import NodeAgent
+from ..node.requests import AttemptResult, AttemptStatus, JobState
 from ..ranks.extra_args import named_options
 from ..system.text import short
 from .build import Node
 from .requeue import Requeue
 
 
-class Inquest:
-    def __init__(self, node: Node, member: Member, requeue: Requeue) -> None:
+class FailureAnalysis:
+    def __init__(self, node: Node, member: NodeAgent, requeue: Requeue) -> None:
         self._node, self._cluster, self._member, self._requeue = node, node.cluster, member, requeue
-        why_ended = member.attempt.why_ended if member.attempt else Condition()
+        why_ended = member.attempt.why_ended if member.attempt else AttemptStatus()
         self._cluster.set_training(None)
         self.accounts = self._cluster.ask(member.testify, why_ended, give_up=lambda: node.signals.hurry)
         self.signals = {id: account.signal for id, account in self.accounts.items() if account.signal}
@@ -29,7 +29,7 @@ class Inquest:
         self._testimonies = [o.testimony for o in self._current.values() if o.testimony]
         self._evidence = replace(combine(self._testimonies), exits=())  # for a failure that is no rank's
         self._readable = self._pool_checkpoints() if standing.attempt else {}
-        self._concluded = Conclusion(0, 0)
+        self._concluded = AttemptResult(0, 0)
 
     def diagnose(self, cut_off: str | None) -> Diagnosis | None:
         """None if the attempt succeeded. `cut_off` is why SLURM ends the allocation, if it does."""
@@ -54,14 +54,14 @@ class Inquest:
         if self._member.standing.attempt:
             step = self._evidence.step if self._testimonies else self._node.checkpoints.best_step
             sizes = [account.world_size for account in self._current.values()]
-            self._concluded = Conclusion(step, max(sizes, default=0) or self._member.standing.plan.world_size)
+            self._concluded = AttemptResult(step, max(sizes, default=0) or self._member.standing.plan.world_size)
             self._announce(replace(self._concluded, diagnosis=diagnosis))
 
     def warn_all(self, warnings: Sequence[str]) -> None:
         if warnings:
             self._announce(replace(self._concluded, warnings=tuple(warnings)))
 
-    def choose_checkpoint(self, standing: Standing) -> None:
+    def choose_checkpoint(self, standing: JobState) -> None:
         """Rules out those that the next attempt must not, or cannot, resume from."""
         checkpoints = self._node.checkpoints
         checkpoints.roll_back(standing.plan.overrides.get("roll_back"))
@@ -77,7 +77,7 @@ class Inquest:
         path = short(good[0].path_for())
         self.warn_all([f"{', '.join(blind[0])} cannot read {path}; save to a file system that all nodes share"])
 
-    def _announce(self, conclusion: Conclusion) -> None:
+    def _announce(self, conclusion: AttemptResult) -> None:
         self._cluster.tell(self._member.conclude, conclusion)
         self._member.conclude(conclusion)
 
@@ -103,13 +103,13 @@ class Inquest:
             holdings |= cluster.ask(member.inherit, heirs, set(heirs.values()))
         return {} if cluster.alone else cluster.ask(member.share, list(holdings.values()), self.accounts)
 
-    def _losses(self) -> list[Loss]:
+    def _losses(self) -> list[LostNode]:
         standing, member = self._member.standing, self._member
         if member.attempt and member.attempt.all_succeeded:
             return []
         lost = [s for s in standing.seats if s.id not in self._current or not self._current[s.id].testimony]
         return [
-            Loss(
+            LostNode(
                 seat.name,
                 standing.first_rank(seat.id),
                 self._cluster.gone.get(seat.id, False),

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 from ..checkpoints.tracker import Checkpoints
 from ..cluster.cluster import Cluster
 from ..cluster.lease import Lease
-from ..cluster.node_info import Card
+from ..cluster.node_info import NodeInfo
 from ..gpus.assignment import Gpus
 from ..ranks.logs import Logs
 from ..ranks.shutdown import GRACE
-from ..ranks.sources import Experiment
+from ..ranks.sources import Sources
 from ..ranks.standbys import Standbys
 from ..record.bounds import MOST_WARNINGS
 from ..record.journal import Journal
@@ -24,9 +24,9 @@ from ..record.status import StatusFile
 from ..settings import Settings
 from ..slurm import allocation
 from ..system import interpreter
-from ..system.cgroups import KernelLimits
+from ..system.cgroups import MemoryLimits
 from ..system.console import Console
-from ..system.event_loop import Loop
+from ..system.event_loop import EventLoop
 from ..system.processes import Processes
 from ..system.signals import Signals
 
@@ -46,7 +46,7 @@ class Node:
         self.console = Console()
         self._said: collections.deque[int] = collections.deque(maxlen=MOST_WARNINGS)
         self.journal = Journal(Path.cwd(), self.console.say, echo=settings.print_events)
-        self.loop = Loop(on_fault=self.warn)
+        self.loop = EventLoop(on_fault=self.warn)
         self.signals = Signals(self.loop, settings.stop_signals)
         self.cluster = Cluster(self.loop, self._card(), settings.rendezvous, settings.limits.strict, self.warn)
         self.status = StatusFile(self.journal)
@@ -57,8 +57,8 @@ class Node:
         self.lease = Lease(self.cluster.me.id)
         self.allocation = allocation.current(settings.shutdown_timeout)
         self.cpus = self._bind_to_numa_nodes()
-        self.kernel_limits = KernelLimits()
-        self.experiment = Experiment((*settings.command, *settings.args), self.warn)
+        self.kernel_limits = MemoryLimits()
+        self.experiment = Sources((*settings.command, *settings.args), self.warn)
         self.gpus = Gpus(settings.python, self.warn)
         self.processes = Processes(self.loop, self.token)
         wanted = settings.standbys and settings.runs_python
@@ -120,9 +120,9 @@ class Node:
         except (OSError, UnicodeError) as error:
             self.warn(f"the job runs without metrics, since {host}:{port} cannot be used: {error}")
 
-    def _card(self) -> Card:
+    def _card(self) -> NodeInfo:
         settings = self.settings
-        card = Card(secrets.token_hex(6), os.environ.get("SLURMD_NODENAME") or socket.gethostname(), settings.ranks)
+        card = NodeInfo(secrets.token_hex(6), os.environ.get("SLURMD_NODENAME") or socket.gethostname(), settings.ranks)
         if not (rendezvous := settings.rendezvous):
             return replace(card, role=settings.role)
         script, *args = self.journal.redact([settings.command[-1], *settings.args])

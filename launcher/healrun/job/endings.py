@@ -7,23 +7,23 @@ from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis, Stop
 
-from ..cluster.cluster import Deposed
-from ..node.agent import Member
-from ..node.requests import Condition, Ending
-from ..slurm.allocation import Fate
-from .analysis import Inquest
+from ..cluster.cluster import LeadershipLost
+from ..node.agent import NodeAgent
+from ..node.requests import AttemptStatus, Ending
+from ..slurm.allocation import AllocationEnd
+from .analysis import FailureAnalysis
 from .build import Node
-from .membership import Muster
+from .membership import Membership
 from .requeue import Requeue
 
 
 class Endings:
-    def __init__(self, node: Node, member: Member, muster: Muster, requeue: Requeue) -> None:
+    def __init__(self, node: Node, member: NodeAgent, muster: Membership, requeue: Requeue) -> None:
         self._node, self._cluster, self._member = node, node.cluster, member
         self._muster, self._requeue = muster, requeue
 
     def do_without_nodes(
-        self, diagnosis: Diagnosis, lack: Stop | None, inquest: Inquest, exclude: Sequence[str] = ()
+        self, diagnosis: Diagnosis, lack: Stop | None, inquest: FailureAnalysis, exclude: Sequence[str] = ()
     ) -> None:
         """The job cannot go on here and now: either SLURM is ending it, or it lacks nodes."""
         reason = lack.reason if lack else diagnosis.summary
@@ -35,7 +35,7 @@ class Endings:
         if overdue := self._muster.wait_for_change(lack, inquest.accounts):
             self.fail(overdue)
 
-    def stop(self, inquest: Inquest, fate: Fate | None) -> None:
+    def stop(self, inquest: FailureAnalysis, fate: AllocationEnd | None) -> None:
         """On a signal. One node of several may leave, and the others go on."""
         remark = f"; {fate.reason}, so it is not requeued" if fate else ""
         signals, standing = inquest.signals, self._member.standing
@@ -69,6 +69,6 @@ class Endings:
     def _end(self, ending: Ending) -> None:
         if not ending.only and ending.outcome != "succeeded":
             ending = replace(ending, may_write=not self._muster.why_not_go_on())
-        self._member.finish(Condition())
-        with contextlib.suppress(Deposed):
+        self._member.finish(AttemptStatus())
+        with contextlib.suppress(LeadershipLost):
             self._cluster.ask(self._member.end, ending, give_up=self._muster.timer(30))

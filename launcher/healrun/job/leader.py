@@ -7,31 +7,31 @@ from dataclasses import replace
 from healrun_policies import Cause, Diagnosis, Failure, Plan, Remedy, Stop
 from healrun_policies.planning.decide import Decision, decide
 from healrun_policies.planning.gpu_remedies import scout
-from healrun_policies.planning.nodes import Seat, Seating, spread
+from healrun_policies.planning.nodes import Assignment, Placement, spread
 
-from ..cluster.cluster import Deposed
-from ..node.agent import Member
-from ..node.reporter import Story
-from ..node.requests import Condition, Preparation, Standing, Start
-from ..slurm.allocation import Fate
+from ..cluster.cluster import LeadershipLost
+from ..node.agent import NodeAgent
+from ..node.reporter import JobReporter
+from ..node.requests import AttemptStatus, JobState, Preparation, Start
+from ..slurm.allocation import AllocationEnd
 from ..system.errors import UsageError
 from ..system.text import short
-from .analysis import Inquest
+from .analysis import FailureAnalysis
 from .build import Node
 from .endings import Endings
-from .membership import Muster
-from .placement import Seats
+from .membership import Membership
+from .placement import Placer
 from .plug_ins import load_policies
 from .requeue import Requeue
 
 
-class Job:
-    def __init__(self, node: Node, member: Member) -> None:
+class Leader:
+    def __init__(self, node: Node, member: NodeAgent) -> None:
         self._node, self._cluster, self._member = node, node.cluster, member
         self._policies = load_policies(node.warn)
-        self._muster = Muster(node, member)
+        self._muster = Membership(node, member)
         self._requeue = Requeue(node, member)
-        self._seats = Seats(node, member, self._muster, self._requeue)
+        self._seats = Placer(node, member, self._muster, self._requeue)
         self._end = Endings(node, member, self._muster, self._requeue)
         member.lookout = lambda: self._requeue.look_out() or self._seats.look_out()
 
@@ -41,7 +41,7 @@ class Job:
             if self._cluster.refusal:
                 raise self._cluster.refusal
             if self._cluster.leading:
-                with contextlib.suppress(Deposed):
+                with contextlib.suppress(LeadershipLost):
                     self._lead()
             elif overdue := self._muster.leader_overdue():
                 self._end.fail_alone(overdue)
@@ -54,7 +54,7 @@ class Job:
         if missing := self._muster.gather():
             return self._end.fail(missing)
         self._requeue.hurry_if_overdue(lambda diagnosis: not self._decide(diagnosis).stop)
-        inquest = Inquest(self._node, self._member, self._requeue)
+        inquest = FailureAnalysis(self._node, self._member, self._requeue)
         fate = self._requeue.fate(inquest.accounts)
         if inquest.signals and not (fate and (fate.wants_requeue or fate.requeued)):
             return self._end.stop(inquest, fate)
@@ -95,7 +95,7 @@ class Job:
             self._node.warn(f"the restart will run with files that changed since the job began: {names}")
         return None
 
-    def _begin(self, inquest: Inquest, fate: Fate | None) -> None:
+    def _begin(self, inquest: FailureAnalysis, fate: AllocationEnd | None) -> None:
         if fate:
             return self._end.do_without_nodes(Diagnosis(Cause.PREEMPTED, None, fate.reason), None, inquest)
         cards = [card for card in self._cluster.present.values() if card.id in inquest.accounts]
@@ -103,13 +103,13 @@ class Job:
             return  # one was lost this moment
         cards = cards[: self._muster.nodes[1]]
         plan = Plan(sum(card.ranks for card in cards))
-        seats = [Seat(card.id, card.name, inquest.accounts[card.id].fit_ranks) for card in cards]
+        seats = [Assignment(card.id, card.name, inquest.accounts[card.id].fit_ranks) for card in cards]
         if (fit := sum(seat.ranks for seat in seats)) < plan.world_size:
             plan = plan.apply([scout(fit)])
         own = {card.name: inquest.accounts[card.id].own for card in cards}
         self._start(replace(self._member.standing, attempt=1, plan=plan, seats=spread(seats, fit), own=own))
 
-    def _standing_after(self, diagnosis: Diagnosis, remedies: Sequence[Remedy], seating: Seating) -> Standing:
+    def _standing_after(self, diagnosis: Diagnosis, remedies: Sequence[Remedy], seating: Placement) -> JobState:
         standing = self._member.standing
         return replace(
             standing,
@@ -124,7 +124,7 @@ class Job:
             leases=standing.leases + self._muster.holds_lease,
         )
 
-    def _start(self, standing: Standing, remedies: Sequence[Remedy] = ()) -> None:
+    def _start(self, standing: JobState, remedies: Sequence[Remedy] = ()) -> None:
         node, cluster, member = self._node, self._cluster, self._member
         ready = cluster.ask(member.prepare, Preparation(tuple(remedies), standing, node.checkpoints.flaws()))
         term = cluster.term
@@ -145,15 +145,15 @@ class Job:
 
 
 def run_job(node: Node, command: Sequence[str]) -> int:
-    story = Story(node, command)
-    member = Member(node, story)
+    story = JobReporter(node, command)
+    member = NodeAgent(node, story)
     try:
-        return Job(node, member).run()
+        return Leader(node, member).run()
     except UsageError as error:
         story.refused(str(error))
         raise
     finally:
         try:
-            member.finish(Condition())
+            member.finish(AttemptStatus())
         finally:
             node.close()

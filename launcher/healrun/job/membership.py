@@ -8,9 +8,9 @@ from healrun_policies import Stop
 from healrun_policies.planning.nodes import may_go_on
 from healrun_policies.units import plural
 
-from ..cluster.node_info import Card
-from ..node.agent import Member
-from ..node.requests import Standing
+from ..cluster.node_info import NodeInfo
+from ..node.agent import NodeAgent
+from ..node.requests import JobState
 from ..settings import Rendezvous
 from .build import Node
 
@@ -19,8 +19,8 @@ _MAJORITYS_LEAD = 5.0  # seconds by which the larger side of a split gets to the
 _FIX = "give every node the same command and endpoint, and open the network between them; see docs/clusters.md"
 
 
-class Muster:
-    def __init__(self, node: Node, member: Member) -> None:
+class Membership:
+    def __init__(self, node: Node, member: NodeAgent) -> None:
         self._node, self._cluster, self._member = node, node.cluster, member
         self._rendezvous = node.settings.rendezvous or Rendezvous()
         self.nodes = self._rendezvous.nodes
@@ -32,7 +32,7 @@ class Muster:
     def all_accounted_for(self) -> bool:
         return all(self._cluster.gone.values())
 
-    def attempt_begins(self, standing: Standing) -> None:
+    def attempt_begins(self, standing: JobState) -> None:
         self._since, self.holds_lease = None, False
         self._cluster.set_training([seat.id for seat in standing.seats])
 
@@ -103,7 +103,7 @@ class Muster:
         self.holds_lease = self._node.lease.take(folder, standing.leases, cluster.present)
         return None if self.holds_lease else Stop(f"the job goes on without this node, on the side of {names}")
 
-    def _welcome(self, card: Card) -> None:
+    def _welcome(self, card: NodeInfo) -> None:
         member = self._member
         if member.standing.attempt and not member.standing.seat_of(card.id):
             self._cluster.tell(member.brief, replace(member.briefing(), only_for=card.id))

@@ -7,8 +7,8 @@ from healrun_policies.model.policy import resume
 from healrun_policies.planning.decide import RESTART, Decision
 from healrun_policies.planning.nodes import (
     BLAMES_TO_LEAVE_OUT,
-    Seat,
-    Seating,
+    Assignment,
+    Placement,
     blamed_node,
     exclude_node,
     in_their_old_places,
@@ -16,17 +16,17 @@ from healrun_policies.planning.nodes import (
 )
 
 from ..checkpoints.catalog import Key
-from ..node.agent import Member
-from .analysis import Inquest
+from ..node.agent import NodeAgent
+from .analysis import FailureAnalysis
 from .build import Node
-from .membership import Muster
+from .membership import Membership
 from .requeue import Requeue
 
 _FIX = "start healrun on another node with the same command, or lower MIN in --nnodes MIN:MAX"
 
 
-class Seats:
-    def __init__(self, node: Node, member: Member, muster: Muster, requeue: Requeue) -> None:
+class Placer:
+    def __init__(self, node: Node, member: NodeAgent, muster: Membership, requeue: Requeue) -> None:
         self.own: dict[str, tuple[Remedy, ...]] = {}  # these two as in the next attempt's Standing
         self.left_out: tuple[str, ...] = ()
         self.to_exclude: list[str] = []  # from the next allocation
@@ -36,15 +36,17 @@ class Seats:
         self._weighed: object = None
 
     def after(
-        self, diagnosis: Diagnosis, decision: Decision, inquest: Inquest, history: History
-    ) -> tuple[Decision, Seating | Stop]:
+        self, diagnosis: Diagnosis, decision: Decision, inquest: FailureAnalysis, history: History
+    ) -> tuple[Decision, Placement | Stop]:
         """The decision with what the nodes call for; and the seats, or why there are none."""
         standing, cards = self._member.standing, self._cluster.present
         culprit = diagnosis.facts.get("node", self._cluster.me.name)
         self.left_out, self.to_exclude = standing.left_out, list(diagnosis.facts.get("lost", ()))
         self.own = {card.name: inquest.accounts[id].own for id, card in cards.items() if id in inquest.accounts}
         offers = [
-            Seat(id, card.name, inquest.accounts[id].fit_ranks) for id, card in cards.items() if id in inquest.accounts
+            Assignment(id, card.name, inquest.accounts[id].fit_ranks)
+            for id, card in cards.items()
+            if id in inquest.accounts
         ]
 
         why = self._why_leave_out(diagnosis, decision, history)
@@ -54,9 +56,9 @@ class Seats:
             without = Decision((exclude_node(culprit, why), start), warnings=decision.warnings)
             seating = self._reseat([o for o in offers if o.name != culprit], standing.plan, diagnosis, history)
             # A spare node is better than a smaller job, and a smaller job is better than none.
-            cheaper = isinstance(seating, Seating) and not any("world_size" in r.overrides for r in seating.remedies)
+            cheaper = isinstance(seating, Placement) and not any("world_size" in r.overrides for r in seating.remedies)
             if cheaper or not any("world_size" in remedy.overrides for remedy in decision.remedies):
-                if isinstance(seating, Seating):
+                if isinstance(seating, Placement):
                     self.left_out += (culprit,)
                     return self._with_seats(without, seating)
                 if self._requeue.can_exclude(culprit):
@@ -70,7 +72,7 @@ class Seats:
             fit = len(remedy.overrides["devices"])
             offers = [replace(o, ranks=min(o.ranks, fit)) if o.name == culprit else o for o in offers]
         seating = self._reseat(offers, standing.plan.apply(decision.remedies), diagnosis, history)
-        return self._with_seats(decision, seating) if isinstance(seating, Seating) else (decision, seating)
+        return self._with_seats(decision, seating) if isinstance(seating, Placement) else (decision, seating)
 
     def look_out(self) -> Diagnosis | None:
         """Ends a healthy attempt for the sake of newcomers, at a moment when that costs no work."""
@@ -94,9 +96,9 @@ class Seats:
         script = standing.script | self._member.attempt.script
         facts = {"planned": True, "newcomers": [card.id for card in ready]}
         found = Diagnosis(Cause.RENDEZVOUS, None, f"{names} can join, now that a checkpoint is saved", facts=facts)
-        offers = [*standing.seats, *(Seat(card.id, card.name, card.ranks) for card in ready)]
+        offers = [*standing.seats, *(Assignment(card.id, card.name, card.ranks) for card in ready)]
         seating = self._plan_seats(offers, standing.plan, script, standing.history, grow=True)
-        if isinstance(seating, Seating) and len(seating.seats) > len(standing.seats):
+        if isinstance(seating, Placement) and len(seating.seats) > len(standing.seats):
             return found
         self._node.warn(f"{names} stays a spare: {seating if isinstance(seating, str) else 'no more ranks would fit'}")
         return None
@@ -109,7 +111,7 @@ class Seats:
             return f"it was at fault in {BLAMES_TO_LEAVE_OUT} failures in a row"
         return None
 
-    def _reseat(self, offers: list[Seat], plan: Plan, diagnosis: Diagnosis, history: History) -> Seating | Stop:
+    def _reseat(self, offers: list[Assignment], plan: Plan, diagnosis: Diagnosis, history: History) -> Placement | Stop:
         standing, newcomers = self._member.standing, diagnosis.facts.get("newcomers")
         if newcomers:
             offers = [offer for offer in offers if standing.seat_of(offer.id) or offer.id in newcomers]
@@ -121,8 +123,8 @@ class Seats:
         return self._muster.why_not_go_on() or seating
 
     def _plan_seats(
-        self, offers: list[Seat], plan: Plan, script: Script, history: History, grow: bool
-    ) -> Seating | str:
+        self, offers: list[Assignment], plan: Plan, script: Script, history: History, grow: bool
+    ) -> Placement | str:
         standing = self._member.standing
         offers = [offer for offer in offers if offer.name not in standing.left_out]
         # A node that has been started again takes its own seat, if it still has the GPUs for it.
@@ -134,6 +136,6 @@ class Seats:
             offers = in_their_old_places(before, offers)
         return reseat(before, offers, self._muster.nodes, plan, script, history, self._node.settings.limits, grow)
 
-    def _with_seats(self, decision: Decision, seating: Seating) -> tuple[Decision, Seating]:
+    def _with_seats(self, decision: Decision, seating: Placement) -> tuple[Decision, Placement]:
         *cures, start = decision.remedies
         return replace(decision, remedies=(*cures, *seating.remedies, start)), seating

@@ -13,11 +13,11 @@ from healrun_policies import Cause, Diagnosis
 
 from ..cluster import wire
 from ..cluster.mailbox import LARGEST_MESSAGE
-from ..node.agent import Member
-from ..node.requests import Account, Briefing
+from ..node.agent import NodeAgent
+from ..node.requests import JobSnapshot, NodeReport
 from ..probe.protocol.files import HIDDEN
 from ..ranks.sources import kept_facts
-from ..slurm.allocation import Fate
+from ..slurm.allocation import AllocationEnd
 from ..slurm.commands import SlurmError
 from ..system.errors import UsageError
 from ..system.files import read_small
@@ -29,9 +29,9 @@ _TIME_LIMIT = "its time limit is near"
 
 
 @dataclass(frozen=True)
-class Carry:
+class RequeueState:
     restarts: int  # SLURM's count, in the allocation that wrote this
-    briefing: Briefing
+    briefing: JobSnapshot
     diagnosis: Diagnosis | None = None  # of the last attempt, if there was time to make it
     succeeded: bool = False
     format: int = FORMAT
@@ -40,14 +40,14 @@ class Carry:
 class Requeue:
     """Outside SLURM it does nothing."""
 
-    def __init__(self, node: Node, member: Member) -> None:
+    def __init__(self, node: Node, member: NodeAgent) -> None:
         self.allocation = node.allocation
         self.carried: Diagnosis | None = None  # why the last allocation ended, until the first attempt of this one
         self.done_before = False  # a requeue runs the whole batch script again
         self._node, self._member = node, member
         self._saved: object = None
         self._near_limit = False
-        self._overdue: Fate | None = None
+        self._overdue: AllocationEnd | None = None
         # A batch script may hold several commands. Those of one job's nodes may differ in their arguments.
         settings, step = node.settings, os.environ.get("SLURM_STEP_ID", "")
         words = [step, *settings.command[-1:]] if step and settings.rendezvous else [*settings.command, *settings.args]
@@ -62,7 +62,7 @@ class Requeue:
             data = json.loads(read_small(self._path, LARGEST_MESSAGE))
             if data["format"] != FORMAT:
                 raise ValueError(f"it has format {data['format']}, which a newer healrun can read")
-            carry = wire.read(data, Carry)
+            carry = wire.read(data, RequeueState)
         except FileNotFoundError:
             self._node.warn(f"SLURM has requeued this job, but {self._path.parent} has no record of an earlier run")
             return
@@ -105,16 +105,16 @@ class Requeue:
             with contextlib.suppress(SlurmError):
                 self.allocation.requeue()
 
-    def fate(self, accounts: Mapping[str, Account]) -> Fate | None:
+    def fate(self, accounts: Mapping[str, NodeReport]) -> AllocationEnd | None:
         """Why the allocation ends, if it does."""
         if not self.allocation:
             return None
         if any(account.signal for account in accounts.values()):
             return self._overdue or self.allocation.fate()
         if self._near_limit:
-            return Fate(_TIME_LIMIT, wants_requeue=True)
+            return AllocationEnd(_TIME_LIMIT, wants_requeue=True)
         if any(account.ended_on_warning for account in accounts.values()) and self.allocation.was_warned():
-            return Fate("the script ended on SLURM's warning", wants_requeue=True)
+            return AllocationEnd("the script ended on SLURM's warning", wants_requeue=True)
         return None
 
     def can_exclude(self, node: str) -> bool:
@@ -169,7 +169,7 @@ class Requeue:
         if fresh_budget:
             standing = replace(briefing.standing, history=briefing.standing.history.after_progress())
             briefing = replace(briefing, standing=standing)
-        data = json.loads(wire.write(Carry(self.allocation.restarts, briefing, diagnosis, succeeded)))
+        data = json.loads(wire.write(RequeueState(self.allocation.restarts, briefing, diagnosis, succeeded)))
         for holder, name in (data, "diagnosis"), *((data["briefing"]["standing"], n) for n in ("history", "script")):
             holder[name] = self._node.journal.redact(holder[name])
         # The next allocation acts on these, so they must stay as they are.

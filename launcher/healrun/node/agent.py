@@ -8,27 +8,27 @@ from dataclasses import replace
 from healrun_policies import Diagnosis, Evidence, Grade, History, Plan, Script
 
 from ..checkpoints.catalog import Key
-from ..checkpoints.sharing import Holding
+from ..checkpoints.sharing import NodeCheckpoints
 from ..job.build import Node
 from ..ranks.logs import pass_on_error_file
 from ..ranks.ports import Port
 from ..ranks.sources import kept_facts
 from .attempt import Attempt
-from .reporter import Story
-from .requests import Account, Briefing, Conclusion, Condition, Ending, Preparation, Ready, Standing, Start
+from .reporter import JobReporter
+from .requests import AttemptResult, AttemptStatus, Ending, JobSnapshot, JobState, NodeReport, Preparation, Ready, Start
 
 _SECONDS_TO_PART = 15.0  # on top of the ranks' grace time, for the leader to wind the job up
 
 
-class Member:
-    def __init__(self, node: Node, story: Story) -> None:
-        self.standing = Standing(node.job)
+class NodeAgent:
+    def __init__(self, node: Node, story: JobReporter) -> None:
+        self.standing = JobState(node.job)
         self.attempt: Attempt | None = None  # the last that this node was there for
         self.exit_code: int | None = None
         self.left: dict[str, int] = {}  # the nodes that went on a signal
         self.lookout: Callable[[], Diagnosis | None] = lambda: None  # the leader's, for what concerns the whole job
         self._node, self._story, self._cluster = node, story, node.cluster
-        self._late_briefing: Briefing | None = None
+        self._late_briefing: JobSnapshot | None = None
         self._diagnosis: Diagnosis | None = None
         self._reviewed: Diagnosis | None = None
         self._port: Port | None = None
@@ -52,13 +52,13 @@ class Member:
         if node.signals.stopped_by:
             patience = node.settings.shutdown_timeout + _SECONDS_TO_PART if self.attempt else 0
             self._leave_by = min(self._leave_by, time.monotonic() + patience)
-        self.finish(Condition())
+        self.finish(AttemptStatus())
         if node.signals.hurry or time.monotonic() >= self._leave_by:
             self.leave()
         else:
             node.loop.run_until(lambda: cluster.request or cluster.leading, 0.2)
 
-    def finish(self, why: Condition) -> None:
+    def finish(self, why: AttemptStatus) -> None:
         """Ends this node's ranks, if it has any."""
         if self.attempt:
             self.attempt.finish(why)
@@ -73,13 +73,13 @@ class Member:
 
     # Requests.
 
-    def testify(self, why: Condition) -> Account:
+    def testify(self, why: AttemptStatus) -> NodeReport:
         node, me = self._node, self._cluster.me
         self.finish(why)
         own = self.standing.own.get(me.name, ())
         if not self.attempt and "exclude_gpu" not in node.settings.limits.disabled:
             own = node.gpus.first_remedies(me.ranks, may_restart=not node.settings.limits.spent(self.standing.history))
-        return Account(
+        return NodeReport(
             attempt=self.standing.attempt,
             testimony=self.attempt.testimony() if self.attempt else None,
             holding=node.checkpoints.holding(),
@@ -91,17 +91,17 @@ class Member:
             ended_on_warning=bool(self.attempt and self.attempt.ended_on_warning),
         )
 
-    def briefing(self, _: None = None) -> Briefing:
+    def briefing(self, _: None = None) -> JobSnapshot:
         attempts = self._node.journal.report["attempts"]
-        return Briefing(self.standing, attempts, self._node.checkpoints.everyones())
+        return JobSnapshot(self.standing, attempts, self._node.checkpoints.everyones())
 
-    def inherit(self, heirs: dict[str, str]) -> Holding:
+    def inherit(self, heirs: dict[str, str]) -> NodeCheckpoints:
         node = self._node
         node.checkpoints.inherit([keeper for keeper, heir in heirs.items() if heir == self._cluster.me.id])
         node.wait_for_checks()
         return node.checkpoints.holding()
 
-    def share(self, holdings: list[Holding]) -> list[Key]:
+    def share(self, holdings: list[NodeCheckpoints]) -> list[Key]:
         """Returns the good checkpoints that this node can read."""
         self._node.checkpoints.absorb(holdings, complete=True)
         return self._node.checkpoints.readable()
@@ -142,7 +142,7 @@ class Member:
             return
         if ending.only:
             return self.leave()
-        self.finish(Condition())
+        self.finish(AttemptStatus())
         self._release_port()
         self._story.open(ending.job)
         checkpoint = None
@@ -159,7 +159,7 @@ class Member:
 
     # News.
 
-    def hold(self, holding: Holding) -> None:
+    def hold(self, holding: NodeCheckpoints) -> None:
         checkpoints = self._node.checkpoints
         if self.standing.seat_of(holding.keeper) and not self._late_briefing:
             checkpoints.absorb([holding])
@@ -169,7 +169,7 @@ class Member:
     def learn(self, seen: Script) -> None:
         self.standing = replace(self.standing, script=self.standing.script | seen)
 
-    def brief(self, briefing: Briefing) -> None:
+    def brief(self, briefing: JobSnapshot) -> None:
         if briefing.standing.attempt <= self.standing.attempt or briefing.only_for not in (None, self._cluster.me.id):
             return
         if self.attempt and not self.attempt.finished:  # the job has gone on without this node
@@ -179,7 +179,7 @@ class Member:
         self._story.catch_up(briefing)
         self._node.checkpoints.start_from(briefing.checkpoints, briefing.standing.attempt)
 
-    def conclude(self, conclusion: Conclusion) -> None:
+    def conclude(self, conclusion: AttemptResult) -> None:
         if self._late_briefing:
             return
         self._story.attempt_ended(conclusion.step, conclusion.world_size)

@@ -8,43 +8,53 @@ from functools import partial
 from typing import Any
 
 from healrun_policies import Cause, Diagnosis, Evidence, Exit, Script
-from healrun_policies.diagnosis.across import Testimony
+from healrun_policies.diagnosis.across import NodeEvidence
 from healrun_policies.diagnosis.diagnose import diagnose
 
 from ..checkpoints import damage
 from ..job.build import Node
 from ..ranks.exits import exits_under
-from ..ranks.launch import CannotStart, Launch
+from ..ranks.launch import CannotStart, Launcher
 from ..ranks.messages import Message
 from ..ranks.ports import Port
-from ..ranks.probe_server import Peer, Probes
-from ..ranks.resume_args import Resume
+from ..ranks.probe_server import ProbedProcess, ProbeServer
+from ..ranks.resume_args import ResumeArgs
 from ..ranks.shutdown import GRACE, Shutdown
 from ..system import processes
 from ..system.errors import UsageError
-from ..watchers.batch_check import Effects
-from ..watchers.drill import Drilling
-from ..watchers.gpus import GpuHealth
-from ..watchers.hangs import Progress
-from ..watchers.launch_blocking import Diagnostics
-from ..watchers.memory import Memory
-from ..watchers.non_finite import NonFinite
-from ..watchers.replicas import Replicas
-from ..watchers.resume_check import ResumeProof
+from ..watchers.batch_check import BatchCheck
+from ..watchers.drill import DrillWatcher
+from ..watchers.gpus import GpuWatcher
+from ..watchers.hangs import HangWatcher
+from ..watchers.launch_blocking import LaunchBlockingLimit
+from ..watchers.memory import MemoryWatcher
+from ..watchers.non_finite import NanWatcher
+from ..watchers.replicas import DriftWatcher
+from ..watchers.resume_check import ResumeCheck
 from ..watchers.standbys import StandbyStarter
-from ..watchers.status import Vitals
-from ..watchers.stragglers import Stragglers
-from ..watchers.watcher import Scene, Watcher
-from .requests import Condition, Start
+from ..watchers.status import StatusUpdater
+from ..watchers.stragglers import StragglerWatcher
+from ..watchers.watcher import AttemptContext, Watcher
+from .requests import AttemptStatus, Start
 
-WATCHERS = (GpuHealth, NonFinite, Memory, Effects, Diagnostics, Stragglers, Replicas, Vitals, Drilling)
+WATCHERS = (
+    GpuWatcher,
+    NanWatcher,
+    MemoryWatcher,
+    BatchCheck,
+    LaunchBlockingLimit,
+    StragglerWatcher,
+    DriftWatcher,
+    StatusUpdater,
+    DrillWatcher,
+)
 _STEPS_TO_HEED_A_WARNING = 2  # a script that trains on for longer after saving has not stopped because of it
 
 
 class Attempt:
     def __init__(self, node: Node, order: Start, port: Port | None, lookout: Callable[[], Diagnosis | None]) -> None:
         self.error_files: dict[int, str] = {}
-        self.why_ended = Condition()
+        self.why_ended = AttemptStatus()
         self.finished = self.completed = self.all_succeeded = self.ended_on_warning = False
         standing, me = order.standing, node.cluster.me
         self._node, self._standing, self._port, self._lookout = node, standing, port, lookout
@@ -52,13 +62,16 @@ class Attempt:
         self._finding: Diagnosis | None = None
         self._found_at: float | None = None
         self._failed_at = float("inf")
-        self._condition, self._evidence = Condition(), Evidence()
+        self._condition, self._evidence = AttemptStatus(), Evidence()
         self._warned_at: int | None = None  # the step at which the ranks got a USR1 or USR2
-        self._probes = Probes(node.loop, self._hear, node.warn, standing.first_rank(me.id))
-        resume = Resume(node.checkpoints.chosen, node.settings.resume_arg, standing.script)
-        self._launch = Launch(node, order, self._probes.address, resume)
-        scene = Scene(node, self._probes, standing.plan_for(me.name), standing.history)
-        self._proof, self._progress = ResumeProof(scene, resume), Progress(scene, [seat.id for seat in standing.seats])
+        self._probes = ProbeServer(node.loop, self._hear, node.warn, standing.first_rank(me.id))
+        resume = ResumeArgs(node.checkpoints.chosen, node.settings.resume_arg, standing.script)
+        self._launch = Launcher(node, order, self._probes.address, resume)
+        scene = AttemptContext(node, self._probes, standing.plan_for(me.name), standing.history)
+        self._proof, self._progress = (
+            ResumeCheck(scene, resume),
+            HangWatcher(scene, [seat.id for seat in standing.seats]),
+        )
         self._watchers: list[Watcher] = [self._proof, *(watcher(scene) for watcher in WATCHERS), self._progress]
         self._watchers.append(StandbyStarter(scene, self._launch.standby_recipes))
         self._shutdown = Shutdown(
@@ -77,7 +90,7 @@ class Attempt:
             self._find(Diagnosis(Cause.UNKNOWN, None, str(error)))
         node.loop.run_until(lambda: self._over() or node.cluster.term != term or outdated(), tick=self._tick)
 
-    def finish(self, why: Condition) -> None:
+    def finish(self, why: AttemptStatus) -> None:
         """Ends this node's ranks, and gathers the evidence."""
         if self.finished:
             return
@@ -94,12 +107,12 @@ class Attempt:
         node.processes.clear_up({peer.pid: peer.gone_at for peer in self._probes.peers if peer.gone_at})
         self._probes.close()
 
-    def testimony(self) -> Testimony:
+    def testimony(self) -> NodeEvidence:
         ahead = self._node.cluster.clock_ahead
         exits = tuple(replace(exit, at=exit.at - ahead) for exit in self._evidence.exits)
         ranks = {*self.error_files, *(peer.best_rank for peer in self._probes.ranks)}
         found_at = None if self._found_at is None else self._found_at - ahead
-        return Testimony(self._node.cluster.me.name, tuple(ranks), replace(self._evidence, exits=exits), found_at)
+        return NodeEvidence(self._node.cluster.me.name, tuple(ranks), replace(self._evidence, exits=exits), found_at)
 
     @property
     def world_size(self) -> int:
@@ -109,7 +122,7 @@ class Attempt:
     def script(self) -> Script:
         return self._probes.script()
 
-    def _hear(self, peer: Peer, message: Message) -> None:
+    def _hear(self, peer: ProbedProcess, message: Message) -> None:
         match message["kind"]:
             case "fault":
                 self._node.warn(f"the probe's hook {message['hook']} failed and is off: {message['error']}")
@@ -134,8 +147,8 @@ class Attempt:
             self._node.loop.guard(self._progress.answer)
             called_off = cluster.request and cluster.request.topic != self._progress.describe_ranks.__name__
             return bool(self._node.signals.stopped_by or called_off)
-        others, seats = cluster.notes("condition", Condition), self._standing.seats
-        conditions = [condition, *(others.get(seat.id, Condition()) for seat in seats if seat.id != cluster.me.id)]
+        others, seats = cluster.notes("condition", AttemptStatus), self._standing.seats
+        conditions = [condition, *(others.get(seat.id, AttemptStatus()) for seat in seats if seat.id != cluster.me.id)]
         failed = sorted((s for s in conditions if s.cause or s.signal), key=lambda s: (not s.signal, not s.conclusive))
         all_ended = all(condition.ended for condition in conditions)
         self.all_succeeded = all_ended and not failed
@@ -145,18 +158,18 @@ class Attempt:
         settled = self.why_ended.conclusive or self.why_ended.signal or time.monotonic() > self._failed_at + GRACE
         return bool(settled or all_ended or any(not cluster.is_present(seat.id) for seat in seats))
 
-    def _look(self) -> Condition:
+    def _look(self) -> AttemptStatus:
         node = self._node
         codes = [child.code for child in node.processes.children]
         ended = None not in codes
         if node.signals.stopped_by:
-            return Condition(ended, signal=node.signals.stopped_by)
+            return AttemptStatus(ended, signal=node.signals.stopped_by)
         if any(codes) and not self._finding:
             self._probes.drain()
             found = diagnose(Evidence(self._exits()))
             # After a timeout there is no culprit to wait for, and the late rank must be seen before it moves on.
             timed_out = found.cause == Cause.HANG and not node.cluster.alone
-            return Condition(ended, found.cause, conclusive=found.rank is not None or timed_out)
+            return AttemptStatus(ended, found.cause, conclusive=found.rank is not None or timed_out)
         if ended and codes and not self._condition.ended and not self._finding:
             self._probes.drain()  # NaN in the very last step is still a failure
             for watcher in self._watchers:
@@ -167,9 +180,9 @@ class Attempt:
         if not (ended and node.cluster.alone):
             self._find(self._finding or node.loop.guard(self._lookout))
         if not (found_by_us := self._finding):
-            return Condition(ended)
+            return AttemptStatus(ended)
         grace = signal.SIGTERM if found_by_us.cause == Cause.PREEMPTED else 0
-        return Condition(ended, found_by_us.cause, True, judged="stacks" in found_by_us.facts, signal=grace)
+        return AttemptStatus(ended, found_by_us.cause, True, judged="stacks" in found_by_us.facts, signal=grace)
 
     def _find(self, finding: Diagnosis | None) -> None:
         if finding and not self._finding:
@@ -209,7 +222,7 @@ class Attempt:
             exits = tuple(map(self._with_file_examined, exits))
         return diagnose(Evidence(exits, trained=steps > 0, finding=self._finding))
 
-    def _let_watchers_revise(self, why: Condition) -> None:
+    def _let_watchers_revise(self, why: AttemptStatus) -> None:
         self._probes.drain()
         first = self._diagnosis()
         # What failed on another node may have begun on this one.

@@ -14,10 +14,10 @@ from ..job.build import Node
 from ..record import text
 from ..record.report import Report
 from ..system.text import short
-from .requests import Briefing, Ending, Standing
+from .requests import Ending, JobSnapshot, JobState
 
 
-class Story:
+class JobReporter:
     def __init__(self, node: Node, command: Sequence[str]) -> None:
         self._node, self._write = node, node.journal.write
         self._command = list(command)
@@ -48,13 +48,13 @@ class Story:
             **({"slurm_job": node.allocation.id} if node.allocation else {}),
         )
 
-    def catch_up(self, briefing: Briefing) -> None:
+    def catch_up(self, briefing: JobSnapshot) -> None:
         self.open(briefing.standing.job)
         self._write("earlier", attempts=briefing.attempts)
         verb = "carrying on with" if self._node.allocation else "joining"
         self._say(f"{verb} job {briefing.standing.job}, which is at attempt {briefing.standing.attempt}")
 
-    def attempt_begins(self, standing: Standing) -> None:
+    def attempt_begins(self, standing: JobState) -> None:
         self.open(standing.job)
         if standing.attempt == 1:
             self._greet(standing)
@@ -104,7 +104,7 @@ class Story:
         self._write("end", outcome=ending.outcome, reason=ending.reason, fix=ending.fix)
         self._say(*text.closing(self._report))
 
-    def _greet(self, standing: Standing) -> None:
+    def _greet(self, standing: JobState) -> None:
         node, logs = self._node, self._node.settings.logs
         where = f"; logs in {node.logs.folder}" if node.logs.folder and (logs.redirects or logs.tee) else ""
         what = plural(standing.plan.ranks_asked_for, "rank")

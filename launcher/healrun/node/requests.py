@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from healrun_policies import Cause, Diagnosis, History, Plan, Remedy, Script
-from healrun_policies.diagnosis.across import Testimony
-from healrun_policies.planning.nodes import Seat
+from healrun_policies.diagnosis.across import NodeEvidence
+from healrun_policies.planning.nodes import Assignment
 
-from ..checkpoints.catalog import FileSet, Key
-from ..checkpoints.sharing import Holding
+from ..checkpoints.catalog import Key, SavedCheckpoint
+from ..checkpoints.sharing import NodeCheckpoints
 
 
 @dataclass(frozen=True)
-class Standing:
+class JobState:
     """Where the job stands. Every node has it, so any node can lead."""
 
     job: str
@@ -20,13 +20,13 @@ class Standing:
     plan: Plan = field(default_factory=lambda: Plan(0))  # less each node's choice of GPUs, which is in `own`
     history: History = field(default_factory=History)
     script: Script = field(default_factory=Script)
-    seats: tuple[Seat, ...] = ()
+    seats: tuple[Assignment, ...] = ()
     own: dict[str, tuple[Remedy, ...]] = field(default_factory=dict)  # by the node's name
     left_out: tuple[str, ...] = ()  # names
     best_step: int = 0  # of the furthest good checkpoint so far. To pass it is progress
     leases: int = 0
 
-    def seat_of(self, node: str) -> Seat | None:
+    def seat_of(self, node: str) -> Assignment | None:
         return next((seat for seat in self.seats if seat.id == node), None)
 
     def first_rank(self, node: str) -> int:
@@ -41,25 +41,25 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Briefing:
+class JobSnapshot:
     """For a node that has missed attempts, and for the job's next allocation."""
 
-    standing: Standing
+    standing: JobState
     attempts: list[dict[str, Any]]  # as in the report
-    checkpoints: list[FileSet]
+    checkpoints: list[SavedCheckpoint]
     only_for: str | None = None  # a newcomer, where the others may have an order still to carry out
 
 
 @dataclass(frozen=True)
 class Start:
-    standing: Standing
+    standing: JobState
     master: str  # the host of rank 0, as in Address
     port: int
     roles: tuple[str, ...]  # of each seat
 
 
 @dataclass(frozen=True)
-class Condition:
+class AttemptStatus:
     """How a node's part of the running attempt is going."""
 
     ended: bool = False  # all of its ranks
@@ -70,12 +70,12 @@ class Condition:
 
 
 @dataclass(frozen=True)
-class Account:
+class NodeReport:
     """A node's, of the attempt that has ended."""
 
     attempt: int
-    testimony: Testimony | None  # None from a node that joined later
-    holding: Holding
+    testimony: NodeEvidence | None  # None from a node that joined later
+    holding: NodeCheckpoints
     completed: bool = False  # its ranks all came to their end by themselves
     world_size: int = 0
     fit_ranks: int = 0  # how many it has GPUs for
@@ -87,7 +87,7 @@ class Account:
 @dataclass(frozen=True)
 class Preparation:
     remedies: tuple[Remedy, ...]
-    standing: Standing  # of the next attempt
+    standing: JobState  # of the next attempt
     flaws: list[tuple[Key, str | None]]  # of each checkpoint, as the leader sees it
 
 
@@ -98,7 +98,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Conclusion:
+class AttemptResult:
     """Of an attempt."""
 
     step: int

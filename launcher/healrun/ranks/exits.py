@@ -7,13 +7,13 @@ from healrun_policies import Exit
 
 from ..system.processes import Child
 from .inspection import parse_dump
-from .probe_server import Peer
+from .probe_server import ProbedProcess
 
 _SECONDS_TO_PASS_ON = 30.0
 _SECONDS_TO_MISS_A_WORKER = 10.0
 
 
-def exits_under(child: Child, first_rank: int, peers: Sequence[Peer], output: str, until: float) -> list[Exit]:
+def exits_under(child: Child, first_rank: int, peers: Sequence[ProbedProcess], output: str, until: float) -> list[Exit]:
     """The exits of a child and of the ranks that it started. What came after `until` was our own doing."""
     family = [peer for peer in peers if peer.slot == child.slot]
     itself = next((peer for peer in reversed(family) if peer.pid == child.pid), None)
@@ -42,12 +42,17 @@ def exits_under(child: Child, first_rank: int, peers: Sequence[Peer], output: st
     return exits[:1] + [exit for exit in exits[1:] if exit is not outer and exit.code != -signal.SIGTERM]
 
 
-def _is_inner(peer: Peer, child: Child) -> bool:
+def _is_inner(peer: ProbedProcess, child: Child) -> bool:
     return peer.rank is not None and peer.pid != child.pid
 
 
 def _exit(
-    peer: Peer | None, rank: int | None, code: int | None, at: float | None, output: str, family: list[Peer]
+    peer: ProbedProcess | None,
+    rank: int | None,
+    code: int | None,
+    at: float | None,
+    output: str,
+    family: list[ProbedProcess],
 ) -> Exit | None:
     assert rank is not None
     ran_out_after = peer.count("ran_out_after") if peer else 0
@@ -58,6 +63,6 @@ def _exit(
     return Exit(rank, code, at, None, output, crash[0] if crash else (), ran_out_after) if code and at else None
 
 
-def _lost_a_worker(rank: Peer, family: list[Peer]) -> bool:
+def _lost_a_worker(rank: ProbedProcess, family: list[ProbedProcess]) -> bool:
     killed = [peer for peer in family if peer.is_worker and peer.parent == rank.pid and peer.code == -signal.SIGKILL]
     return any((peer.gone_at or rank.error_at) > rank.error_at - _SECONDS_TO_MISS_A_WORKER for peer in killed)

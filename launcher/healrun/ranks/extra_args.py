@@ -12,14 +12,14 @@ from ..template import Template
 
 
 @dataclass(frozen=True)
-class Additions:
+class ExtraArgs:
     args: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     options: dict[str, str] = field(default_factory=dict)  # by dest
     for_adapters: dict[str, Any] = field(default_factory=dict)
 
-    def __add__(self, other: "Additions") -> "Additions":
-        return Additions(
+    def __add__(self, other: "ExtraArgs") -> "ExtraArgs":
+        return ExtraArgs(
             self.args + other.args,
             self.env | other.env,
             self.options | other.options,
@@ -51,15 +51,15 @@ def named_options(templates: Mapping[str, Template], args: Sequence[str], script
     return named
 
 
-def batch_additions(plan: Plan, templates: Mapping[str, Template], script: Script) -> Additions:
-    additions, sizes = Additions(), {}
+def batch_additions(plan: Plan, templates: Mapping[str, Template], script: Script) -> ExtraArgs:
+    additions, sizes = ExtraArgs(), {}
     for role in "batch", "accumulation":
         if role in plan.overrides and (option := find_option(script, role)):
             value = str(plan.overrides[role])
             if option.dest:
-                additions += Additions(options={option.dest: value})
+                additions += ExtraArgs(options={option.dest: value})
             elif role not in templates:
                 sizes[role] = plan.overrides[role]
             else:
-                additions += Additions(*templates[role].fill(dict.fromkeys(Template.NUMBERS, value), script.options))
-    return additions + Additions(for_adapters={"adapter_split": sizes})
+                additions += ExtraArgs(*templates[role].fill(dict.fromkeys(Template.NUMBERS, value), script.options))
+    return additions + ExtraArgs(for_adapters={"adapter_split": sizes})

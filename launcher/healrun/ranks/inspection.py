@@ -16,8 +16,8 @@ from healrun_policies.model.stacks import Frame, Stack
 from ..probe.runtime.source import PROBE
 from ..probe.runtime.stacks import DUMP_SIGNAL
 from ..system import processes
-from ..system.event_loop import Loop
-from .probe_server import Peer, Probes
+from ..system.event_loop import EventLoop
+from .probe_server import ProbedProcess, ProbeServer
 
 _SECONDS_TO_ANSWER = 1.0
 _BUSY_CPU = 0.05  # of one core
@@ -30,10 +30,10 @@ _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 class Usage:
     """What each rank and its descendants had used at one moment."""
 
-    def __init__(self, ranks: Sequence[Peer]) -> None:
+    def __init__(self, ranks: Sequence[ProbedProcess]) -> None:
         self.at = time.monotonic()
-        self.cpu: dict[Peer, float] = dict.fromkeys(ranks, 0.0)
-        self.bytes: dict[Peer, int] = dict.fromkeys(ranks, 0)
+        self.cpu: dict[ProbedProcess, float] = dict.fromkeys(ranks, 0.0)
+        self.bytes: dict[ProbedProcess, int] = dict.fromkeys(ranks, 0)
         self.wakes: dict[int, int] = {}  # of each process's main thread
         self.moves = {rank: rank.activity for rank in ranks}
         for rank in ranks:
@@ -42,19 +42,19 @@ class Usage:
                 for process in (root, *root.children(recursive=True)):
                     self._add(rank, process)
 
-    def _add(self, rank: Peer, process: psutil.Process) -> None:
+    def _add(self, rank: ProbedProcess, process: psutil.Process) -> None:
         with contextlib.suppress(psutil.Error, AttributeError):  # not every kernel counts I/O
             self.cpu[rank] += sum(process.cpu_times()[:4])
             self.wakes[process.pid] = process.num_ctx_switches().voluntary
             self.bytes[rank] += process.io_counters().read_chars + process.io_counters().write_chars
 
-    def busy_since(self, before: "Usage", rank: Peer) -> bool:
+    def busy_since(self, before: "Usage", rank: ProbedProcess) -> bool:
         seconds = self.at - before.at
         cpu, moved = self.cpu[rank] - before.cpu.get(rank, 0), self.bytes[rank] - before.bytes.get(rank, 0)
         return cpu > _BUSY_CPU * seconds or moved > _BUSY_BYTES * seconds or self.moves[rank] != before.moves.get(rank)
 
 
-def examine(loop: Loop, probes: Probes, before: Usage, certain_hang: bool = False) -> list[RankView]:
+def examine(loop: EventLoop, probes: ProbeServer, before: Usage, certain_hang: bool = False) -> list[RankView]:
     """`certain_hang` allows what could disturb a healthy job: waking a stopped rank, and asking NCCL."""
     ranks = probes.living_ranks
     usage = Usage(ranks)
@@ -114,7 +114,7 @@ def parse_dump(text: str, main: int | None) -> list[Stack]:
     ]
 
 
-def _fetcher(rank: Peer, probes: Probes) -> Peer | None:
+def _fetcher(rank: ProbedProcess, probes: ProbeServer) -> ProbedProcess | None:
     """The process that is fetching the batch for which the rank waits."""
     if not rank.count("fetching"):
         return None
@@ -122,12 +122,14 @@ def _fetcher(rank: Peer, probes: Probes) -> Peer | None:
     return next((peer for peer in (rank, *workers) if peer.count("batch_key")), workers[0] if workers else None)
 
 
-def _fetch(fetcher: Peer, stack: Stack) -> Fetch:
+def _fetch(fetcher: ProbedProcess, stack: Stack) -> Fetch:
     sample = fetcher.count("sample")
     return Fetch(stack, sample - 1 if sample else None, fetcher.count("batch_key"), fetcher.count("dataset_size"))
 
 
-def _dump(loop: Loop, threads: dict[Peer, int | None], wake: set[Peer]) -> dict[Peer, list[Stack]]:
+def _dump(
+    loop: EventLoop, threads: dict[ProbedProcess, int | None], wake: set[ProbedProcess]
+) -> dict[ProbedProcess, list[Stack]]:
     asked = {}
     for peer, thread in threads.items():
         # A script may have reset the handler, and then the signal would kill it.

@@ -6,12 +6,12 @@ from ..job.build import Node
 from ..node.requests import Start
 from ..system.signals import FORWARDED
 from .environment import for_python, rank_environment, with_probe
-from .extra_args import Additions, batch_additions
+from .extra_args import ExtraArgs, batch_additions
 from .logs import Routes
 from .output import Output
-from .resume_args import Resume
+from .resume_args import ResumeArgs
 from .sources import kept_facts
-from .standbys import Recipe
+from .standbys import RankCommand
 
 # Anything else may be read while a library is imported, so a change in it needs a cold start.
 _VARIABLES_READ_LATE = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"}
@@ -25,8 +25,8 @@ class CannotStart(Exception):
     """The message says why, for the user."""
 
 
-class Launch:
-    def __init__(self, node: Node, order: Start, channel: str, resume: Resume) -> None:
+class Launcher:
+    def __init__(self, node: Node, order: Start, channel: str, resume: ResumeArgs) -> None:
         self.outputs: list[Output] = []
         self._node, self._order, self._channel, self._resume = node, order, channel, resume
         self._plan, self._script = order.standing.plan_for(node.cluster.me.name), order.standing.script
@@ -60,7 +60,7 @@ class Launch:
         if warm:
             node.journal.write("standbys", called_up=warm)
 
-    def standby_recipes(self) -> dict[int, Recipe]:
+    def standby_recipes(self) -> dict[int, RankCommand]:
         """A standby must not speak on the running attempt's channel."""
         return {slot: self._recipe(slot, channel=f"{self._channel}-none") for slot in range(len(self._ranks))}
 
@@ -85,10 +85,10 @@ class Launch:
             output.start(recipe.routes)
         return standby is not None
 
-    def _recipe(self, slot: int, **for_probe: object) -> Recipe:
+    def _recipe(self, slot: int, **for_probe: object) -> RankCommand:
         node, plan, rendezvous = self._node, self._plan, self._node.settings.rendezvous
         env, routes = self._ranks[slot]
-        given = Additions(plan.args, {}, plan.options)
+        given = ExtraArgs(plan.args, {}, plan.options)
         given += batch_additions(plan, node.settings.batch_args, self._script)
         given += self._resume.for_rank(self._first_rank + slot)
         args = [word.replace("${local_rank}", str(slot)) for word in (*node.settings.args, *given.args)]
@@ -127,7 +127,7 @@ class Launch:
         # SLURM may send its warning to every process. A shell could not trap a signal that it finds ignored.
         ignored = FORWARDED if node.allocation and node.settings.runs_python else ()
         env = with_probe({**env, **given.env}, probe_plan)
-        return Recipe(setting, node.settings.command, args, env, routes, node.cpus[slot], ignored)
+        return RankCommand(setting, node.settings.command, args, env, routes, node.cpus[slot], ignored)
 
 
 def _why_not(program: str, error: OSError) -> str:

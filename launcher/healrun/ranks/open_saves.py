@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..checkpoints.catalog import File
 from ..checkpoints.formats import stamp_of
-from .probe_server import Peer
+from .probe_server import ProbedProcess
 
 WHOLE = -1  # in place of a save's number, for a framework's save of many files
 _STALLED = 60.0  # seconds that a save may go without its file growing, and still be waited for
@@ -18,16 +18,16 @@ class _Save:
     stamp: tuple[int, int] | None = None
 
 
-class Writing:
+class OpenSaves:
     def __init__(self) -> None:
-        self._saves: dict[tuple[Peer, int], _Save] = {}
-        self._last: tuple[Peer, float] | None = None
+        self._saves: dict[tuple[ProbedProcess, int], _Save] = {}
+        self._last: tuple[ProbedProcess, float] | None = None
         self._backwards = 0  # of that rank, at that moment
 
-    def begin(self, peer: Peer, number: int, file: File | None, now: float) -> None:
+    def begin(self, peer: ProbedProcess, number: int, file: File | None, now: float) -> None:
         self._saves[peer, number] = _Save(file, now)
 
-    def end(self, peer: Peer, number: int, now: float) -> File | None:
+    def end(self, peer: ProbedProcess, number: int, now: float) -> File | None:
         self._last, self._backwards = (peer, now), peer.count("backwards")
         if whole := self._saves.get((peer, WHOLE)):
             whole.moved_at = now

@@ -16,7 +16,7 @@ from healrun_policies.units import size
 
 from ..probe.runtime import counters
 from ..probe.runtime.channel import LARGEST_MESSAGE
-from ..system.event_loop import Loop
+from ..system.event_loop import EventLoop
 from ..system.processes import dying_code
 from .messages import Message, parse
 
@@ -26,7 +26,7 @@ _LONGEST_QUEUE = 4096
 
 
 @dataclass(eq=False)
-class Peer:
+class ProbedProcess:
     """A process with a probe in it."""
 
     pid: int
@@ -94,15 +94,19 @@ class Peer:
             self.line.send(b"{}", socket.MSG_NOSIGNAL)
 
 
-class Probes:
+class ProbeServer:
     """One attempt's channel. Its socket has no file, and takes calls only from our own user."""
 
     def __init__(
-        self, loop: Loop, hear: Callable[[Peer, Message], None], warn: Callable[[str], None], first_rank: int = 0
+        self,
+        loop: EventLoop,
+        hear: Callable[[ProbedProcess, Message], None],
+        warn: Callable[[str], None],
+        first_rank: int = 0,
     ) -> None:
         self.first_rank = first_rank
         self.address = f"healrun-{secrets.token_hex(12)}"
-        self.peers: list[Peer] = []
+        self.peers: list[ProbedProcess] = []
         self.facts: dict[str, Any] = {}
         self._loop, self._hear, self._warn = loop, hear, warn
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -112,11 +116,11 @@ class Probes:
         loop.watch(self._server, self._accept)
 
     @property
-    def ranks(self) -> list[Peer]:
+    def ranks(self) -> list[ProbedProcess]:
         return [peer for peer in self.peers if peer.rank is not None]
 
     @property
-    def living_ranks(self) -> list[Peer]:
+    def living_ranks(self) -> list[ProbedProcess]:
         return [peer for peer in self.ranks if peer.gone_at is None]
 
     @property
@@ -152,11 +156,11 @@ class Probes:
                     line.close()
                     continue
                 line.setblocking(False)
-                peer = Peer(pid, line, self.first_rank)
+                peer = ProbedProcess(pid, line, self.first_rank)
                 self.peers.append(peer)
                 self._loop.watch(line, partial(self._receive, peer))
 
-    def _receive(self, peer: Peer) -> None:
+    def _receive(self, peer: ProbedProcess) -> None:
         for _ in range(1000):  # more than the socket holds, yet a flood cannot keep us here
             if peer.gone_at is not None:
                 return
@@ -176,7 +180,7 @@ class Probes:
             for unwanted in files:
                 os.close(unwanted)
 
-    def _take(self, peer: Peer, message: Message, files: list[int]) -> None:
+    def _take(self, peer: ProbedProcess, message: Message, files: list[int]) -> None:
         match message["kind"]:
             case "hello":
                 peer.slot, peer.parent = message["slot"], message["parent"]
@@ -212,7 +216,7 @@ class Probes:
                 self.facts[message["name"]] = message["value"]
         self._hear(peer, message)
 
-    def _hang_up(self, peer: Peer) -> None:
+    def _hang_up(self, peer: ProbedProcess) -> None:
         if peer.gone_at is not None:
             return
         peer.gone_at = time.monotonic()

@@ -5,35 +5,35 @@ import os
 from healrun_policies import Script
 from healrun_policies.planning.options import find_resume_option
 
-from ..checkpoints.catalog import FileSet
+from ..checkpoints.catalog import SavedCheckpoint
 from ..template import Template, substitute
-from .extra_args import Additions
+from .extra_args import ExtraArgs
 
 GIVE_RESUME_ARG = 'say how the script resumes, as in --resume-arg "--resume {checkpoint}"'
 
 
-class Resume:
-    def __init__(self, chosen: FileSet | None, template: Template | None, script: Script) -> None:
+class ResumeArgs:
+    def __init__(self, chosen: SavedCheckpoint | None, template: Template | None, script: Script) -> None:
         self.chosen = chosen
         # One that the script loaded of its own accord, it will load again from the same command.
         self.expected = chosen is not None and chosen.origin != "loaded"
         self.template, self._script = template, script
         self._option = None if template else find_resume_option(script.options)
 
-    def for_rank(self, rank: int) -> Additions:
+    def for_rank(self, rank: int) -> ExtraArgs:
         if not (self.chosen and self.expected):
-            return Additions()
+            return ExtraArgs()
         path = self.chosen.path_for(rank)
         folder = path if os.path.isdir(path) else os.path.dirname(path)
         values = {"checkpoint": path, "folder": folder, "name": os.path.basename(path)}
         if self.template:
-            return Additions(*self.template.fill(values, self._script.options))
+            return ExtraArgs(*self.template.fill(values, self._script.options))
         if self.chosen.framework.get("by"):
             facts = self.chosen.framework
-            return Additions(for_adapters={"adapter_resume": {"path": path, "by": facts["by"], "loop": facts["loop"]}})
+            return ExtraArgs(for_adapters={"adapter_resume": {"path": path, "by": facts["by"], "loop": facts["loop"]}})
         if self._option:
-            return Additions(options={self._option.option.dest: substitute(self._option.value, values)})
-        return Additions()
+            return ExtraArgs(options={self._option.option.dest: substitute(self._option.value, values)})
+        return ExtraArgs()
 
     @property
     def advice(self) -> str:

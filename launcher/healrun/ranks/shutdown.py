@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from ..system import processes
 from ..system.cleanup import is_cleaner
-from ..system.event_loop import Loop
+from ..system.event_loop import EventLoop
 from ..system.processes import Processes
 from ..system.signals import Signals
-from .probe_server import Probes
+from .probe_server import ProbeServer
 
 GRACE = 5.0  # seconds that survivors of a failure get, and so do processes that a rank leaves behind
 _SECONDS_TO_DIE = 30.0  # a process in uninterruptible sleep outlives SIGKILL
@@ -19,9 +19,9 @@ _TICK = 0.02
 
 @dataclass
 class Shutdown:
-    loop: Loop
+    loop: EventLoop
     processes: Processes
-    probes: Probes
+    probes: ProbeServer
     signals: Signals
     saving: Callable[[], bool]  # whether a checkpoint is being written
     shutdown_timeout: float

@@ -22,7 +22,7 @@ def kept_facts(script: Script) -> dict[str, Any]:
     return {name: value for name, value in script.facts.items() if name.startswith("keep:") and value}
 
 
-class Experiment:
+class Sources:
     def __init__(self, command: Iterable[str], warn: Callable[[str], None]) -> None:
         self._warn, self._began = warn, time.time()
         self._sources: dict[str, str | None] = {}

@@ -14,19 +14,19 @@ import psutil
 
 from ..probe.lifecycle.standby import VARIABLE
 from ..system.console import Console
-from ..system.event_loop import Loop
+from ..system.event_loop import EventLoop
 from ..system.processes import Processes, descendants
 from .logs import Routes
 from .messages import Message
 from .output import Output
-from .probe_server import Peer
+from .probe_server import ProbedProcess
 
 _MOST_STARTS = 4  # for one rank in one attempt
 _EXPECTED_SIZE = 400 << 20
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RankCommand:
     """How to start a rank. A standby can become one whose recipe has the same setting."""
 
     setting: object  # all that a library could read while it is imported
@@ -49,7 +49,7 @@ class _Imports:
 
 @dataclass
 class Standby:
-    recipe: Recipe
+    recipe: RankCommand
     process: "subprocess.Popen[bytes]"
     line: socket.socket
     output: Output
@@ -58,7 +58,7 @@ class Standby:
 
 class Standbys:
     def __init__(
-        self, loop: Loop, processes: Processes, console: Console, on: bool, write: Callable[..., None]
+        self, loop: EventLoop, processes: Processes, console: Console, on: bool, write: Callable[..., None]
     ) -> None:
         self.on = on
         self._loop, self._processes, self._console, self._write = loop, processes, console, write
@@ -85,7 +85,7 @@ class Standbys:
                 self._dismiss(slot)
                 del self._imports[slot]
 
-    def hear(self, peer: Peer, message: Message, sources: Callable[[], Mapping[str, object]]) -> None:
+    def hear(self, peer: ProbedProcess, message: Message, sources: Callable[[], Mapping[str, object]]) -> None:
         imports = self._imports.get(peer.slot)
         if imports and imports.main is None and message["kind"] == "imports":
             imports.wanted += message["wanted"]
@@ -93,7 +93,7 @@ class Standbys:
         elif imports and message["kind"] == "imports_end" and message["count"] == len(imports.wanted):
             imports.main, imports.sources = message["main"], sources()
 
-    def tend(self, recipes: Callable[[], Mapping[int, Recipe]]) -> None:
+    def tend(self, recipes: Callable[[], Mapping[int, RankCommand]]) -> None:
         """Starts those that are missing, a few at a time."""
         loading = sum(not standby.ready for standby in self._waiting.values())
         missing = [s for s, imports in self._imports.items() if imports.main is not None and s not in self._waiting]
@@ -117,7 +117,7 @@ class Standbys:
         self._write("standbys", ready=0, reason="the job needs their memory")
         return True
 
-    def call_up(self, slot: int, recipe: Recipe) -> Standby | None:
+    def call_up(self, slot: int, recipe: RankCommand) -> Standby | None:
         """Turns the slot's standby into its rank, if it is ready and fits."""
         self._starts[slot] = 0
         standby = self._waiting.get(slot)
@@ -143,7 +143,7 @@ class Standbys:
         for slot in list(self._waiting):
             self._dismiss(slot)
 
-    def _start(self, slot: int, recipe: Recipe, imports: _Imports) -> None:
+    def _start(self, slot: int, recipe: RankCommand, imports: _Imports) -> None:
         ours, theirs = socket.socketpair()
         output = Output(self._console, recipe.routes)
         try:

@@ -17,7 +17,7 @@ _WARNING_REACH = 3600.0  # a signal that comes this close to the limit is a warn
 
 
 @dataclass(frozen=True)
-class Fate:
+class AllocationEnd:
     """Why SLURM has signalled the job."""
 
     reason: str
@@ -26,17 +26,17 @@ class Fate:
     overdue: bool = False  # SIGKILL is seconds away
 
 
-def fate_of(job: Mapping[str, str], restarts: int) -> Fate | None:
+def fate_of(job: Mapping[str, str], restarts: int) -> AllocationEnd | None:
     """From the fields of `scontrol show job`. None if SLURM is not ending the job."""
     if int(job.get("Restarts") or 0) > restarts:
-        return Fate("SLURM took its nodes back", requeued=True)
+        return AllocationEnd("SLURM took its nodes back", requeued=True)
     if job.get("Reason") == "TimeLimit" or job.get("JobState") == "TIMEOUT":
-        return Fate("it has reached its time limit", wants_requeue=True, overdue=True)
+        return AllocationEnd("it has reached its time limit", wants_requeue=True, overdue=True)
     if job.get("Reason") == "NodeDown":
-        return Fate("a node has failed", wants_requeue=True)
+        return AllocationEnd("a node has failed", wants_requeue=True)
     if job.get("JobState") not in _RUNNING:
-        return Fate("it was cancelled")  # by its owner, or by a preemption that does not requeue
-    return Fate("it was preempted", wants_requeue=True) if job.get("PreemptTime") else None
+        return AllocationEnd("it was cancelled")  # by its owner, or by a preemption that does not requeue
+    return AllocationEnd("it was preempted", wants_requeue=True) if job.get("PreemptTime") else None
 
 
 class Allocation:
@@ -67,7 +67,7 @@ class Allocation:
         """Whether a USR1 or USR2 that has come was SLURM's warning."""
         return self._ask() and time.time() > self._time("EndTime") - _WARNING_REACH
 
-    def fate(self) -> Fate | None:
+    def fate(self) -> AllocationEnd | None:
         return fate_of(self._job, self.restarts) if self._ask() else None
 
     def why_not_requeued(self) -> str | None:

@@ -9,7 +9,7 @@ _NO_LIMIT = 1 << 60
 
 
 @dataclass(frozen=True)
-class Gauge:
+class MemoryLimit:
     name: str
     limit: int
     used: int  # by everything under the limit, leaving out page cache that the kernel can drop
@@ -19,24 +19,24 @@ class Gauge:
         return self.limit - self.used
 
 
-class KernelLimits:
+class MemoryLimits:
     def __init__(self, root: Path = Path("/")) -> None:
         self._proc = root / "proc"
         self._groups = _memory_cgroups(root)
 
-    def gauges(self) -> list[Gauge]:
+    def gauges(self) -> list[MemoryLimit]:
         host = _table(self._proc / "meminfo")
         swap = host.get("SwapFree", 0) << 10
         gauges = []
         if "MemAvailable" in host:
             used = (host["MemTotal"] - host["MemAvailable"]) << 10
-            gauges.append(Gauge("the host's memory", (host["MemTotal"] << 10) + swap, used))
+            gauges.append(MemoryLimit("the host's memory", (host["MemTotal"] << 10) + swap, used))
         for group in self._groups:
             limit = _number(group / "memory.max") or _number(group / "memory.limit_in_bytes")
             if limit and limit < _NO_LIMIT:
                 stat = _table(group / "memory.stat")
                 used = sum(stat.get(name, 0) for name in ("anon", "shmem", "total_rss", "total_shmem"))
-                gauges.append(Gauge("its cgroup's limit", limit + min(swap, _swap_left(group, limit)), used))
+                gauges.append(MemoryLimit("its cgroup's limit", limit + min(swap, _swap_left(group, limit)), used))
         return gauges
 
     def oom_kills(self) -> int:

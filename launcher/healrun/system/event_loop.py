@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 _TICK = 0.5  # conditions that no event announces are looked at this often
 
 
-class Loop:
+class EventLoop:
     def __init__(self, on_fault: Callable[[str], None]) -> None:
         self._on_fault = on_fault
         self._selector = selectors.DefaultSelector()

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import psutil
 
 from . import cleanup
-from .event_loop import Loop
+from .event_loop import EventLoop
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
@@ -41,7 +41,7 @@ class Child:
 
 
 class Processes:
-    def __init__(self, loop: Loop, word: str) -> None:
+    def __init__(self, loop: EventLoop, word: str) -> None:
         """`word` is in the environment of each of the job's processes, and of no other."""
         self.children: list[Child] = []
         # Our own helpers, and children left to us by a shell that execs us, such as the tee in `> >(tee log)`.

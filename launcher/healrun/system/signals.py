@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
-from .event_loop import Loop
+from .event_loop import EventLoop
 
 FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -19,7 +19,7 @@ class Target(Protocol):
 
 
 class Signals:
-    def __init__(self, loop: Loop, stop_signals: Iterable[signal.Signals]) -> None:
+    def __init__(self, loop: EventLoop, stop_signals: Iterable[signal.Signals]) -> None:
         self.stopped_by: signal.Signals | None = None
         self.hurry = False  # a second Ctrl-C. Not a second SIGTERM: SLURM sends two at once
         self.reason = ""  # where healrun has stopped itself

@@ -5,13 +5,13 @@ from dataclasses import replace
 from healrun_policies import Diagnosis
 from healrun_policies.planning.batch import unmet_expectation
 
-from .watcher import Scene, Watcher
+from .watcher import AttemptContext, Watcher
 
 _STEPS_TO_BE_SURE = 4  # a GradScaler skips some of the first steps, which looks like accumulation
 
 
-class Effects(Watcher):
-    def __init__(self, scene: Scene) -> None:
+class BatchCheck(Watcher):
+    def __init__(self, scene: AttemptContext) -> None:
         super().__init__(scene)
         self._done = "expect" not in scene.plan.overrides
 

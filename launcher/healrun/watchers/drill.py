@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from healrun_policies import Script
 
 from ..ranks.messages import Message
-from ..ranks.probe_server import Peer
+from ..ranks.probe_server import ProbedProcess
 from ..system import processes
-from .watcher import Scene, Watcher
+from .watcher import AttemptContext, Watcher
 
 _STEPS_TO_PROVE = 3  # the proof of a resume compares the first two
 
@@ -27,12 +27,12 @@ class Drill:
     originals: dict[str, str] = field(default_factory=dict)  # where each file that was there before is kept
 
 
-class Drilling(Watcher):
-    def __init__(self, scene: Scene) -> None:
+class DrillWatcher(Watcher):
+    def __init__(self, scene: AttemptContext) -> None:
         super().__init__(scene)
         self._after_the_kill = bool(self.node.drill and self.node.drill.killed is not None)
 
-    def hear(self, peer: Peer, message: Message) -> None:
+    def hear(self, peer: ProbedProcess, message: Message) -> None:
         if self.node.drill and message["kind"] == "original":
             self.node.drill.originals[message["path"]] = message["kept"]
 

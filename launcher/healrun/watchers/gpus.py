@@ -4,21 +4,21 @@ from healrun_policies import Cause, Diagnosis
 from healrun_policies.diagnosis.gpu_faults import throttling
 
 from ..ranks.messages import Message
-from ..ranks.probe_server import Peer
-from .watcher import Scene, Watcher
+from ..ranks.probe_server import ProbedProcess
+from .watcher import AttemptContext, Watcher
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
-class GpuHealth(Watcher):
-    def __init__(self, scene: Scene) -> None:
+class GpuWatcher(Watcher):
+    def __init__(self, scene: AttemptContext) -> None:
         super().__init__(scene)
         self._gpus = self.node.gpus
         self._next_look = 0.0
         self._counts_its_gpus = False
-        self._at_first_step: set[Peer] = set()
+        self._at_first_step: set[ProbedProcess] = set()
 
-    def hear(self, peer: Peer, message: Message) -> None:
+    def hear(self, peer: ProbedProcess, message: Message) -> None:
         if message["kind"] == "device":
             self._gpus.note_device(peer, message, self.scene.plan)
         elif message["kind"] == "step":

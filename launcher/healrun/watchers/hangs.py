@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from healrun_policies import Cause, Diagnosis, Error, Evidence, Exit
 from healrun_policies.diagnosis.diagnose import diagnose
-from healrun_policies.diagnosis.hangs import Excuse, Quiet, RankView, explain_timeout, judge
+from healrun_policies.diagnosis.hangs import KeepWaiting, RankView, StallTimer, explain_timeout, judge
 from healrun_policies.diagnosis.signatures import match
 
-from ..cluster.cluster import Deposed
+from ..cluster.cluster import LeadershipLost
 from ..ranks.inspection import Usage, examine
 from ..ranks.messages import Message
-from ..ranks.probe_server import Peer
-from .watcher import Scene, Watcher
+from ..ranks.probe_server import ProbedProcess
+from .watcher import AttemptContext, Watcher
 
 _SECONDS_TO_SEE_WORK = 0.4
 _SECONDS_BETWEEN_PULSES = 1.0
@@ -22,7 +22,7 @@ _SECONDS_FOR_NODES_TO_ANSWER = 15.0
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Activity:
     """All of a node's ranks in one."""
 
     activity: int = 0
@@ -32,13 +32,13 @@ class Pulse:
     alive: bool = False
 
 
-class Progress(Watcher):
-    def __init__(self, scene: Scene, seated: Sequence[str]) -> None:
+class HangWatcher(Watcher):
+    def __init__(self, scene: AttemptContext, seated: Sequence[str]) -> None:
         super().__init__(scene)
         self._seated, self._cluster = seated, self.node.cluster
-        self._sent, self._sent_at = Pulse(), 0.0
+        self._sent, self._sent_at = Activity(), 0.0
         self._baseline: Usage | None = None  # of the examination under way
-        self._quiet = Quiet(self.node.settings.hang_timeout)
+        self._quiet = StallTimer(self.node.settings.hang_timeout)
         self._usage: Usage | None = None
         self._next_examination = 0.0  # in seconds of quiet
         self._last_views: list[RankView] = []
@@ -46,7 +46,7 @@ class Progress(Watcher):
         self._finding: Diagnosis | None = None
         self._timed_out: Diagnosis | None = None
 
-    def hear(self, peer: Peer, message: Message) -> None:
+    def hear(self, peer: ProbedProcess, message: Message) -> None:
         if message["kind"] == "lost_batch" and not self._finding:
             error = Error(tuple(message["chain"]), message["traceback"], message["place"])
             parent = next((rank.rank for rank in self.probes.ranks if rank.pid == peer.parent), None)
@@ -93,13 +93,13 @@ class Progress(Watcher):
         only_victims = diagnosis.cause in (Cause.HANG, Cause.NETWORK) and diagnosis.rank is None
         return found if found and only_victims else diagnosis
 
-    def _pulse(self) -> Pulse:
+    def _pulse(self) -> Activity:
         ranks = self.probes.ranks
         activity = b"".join(rank.activity for rank in ranks) + repr(self.node.checkpoints.writing.activity()).encode()
         fetching, fed = (any(rank.count(name) for rank in ranks) for name in ("fetching", "batches"))
-        return Pulse(zlib.crc32(activity), self.probes.steps, fetching, fed, bool(self.probes.living_ranks))
+        return Activity(zlib.crc32(activity), self.probes.steps, fetching, fed, bool(self.probes.living_ranks))
 
-    def _send_pulse(self, pulse: Pulse, at_once: bool = False) -> None:
+    def _send_pulse(self, pulse: Activity, at_once: bool = False) -> None:
         if pulse != self._sent and (at_once or time.monotonic() > self._sent_at + _SECONDS_BETWEEN_PULSES):
             self._sent, self._sent_at = pulse, time.monotonic()
             self._cluster.note("pulse", pulse)
@@ -108,7 +108,7 @@ class Progress(Watcher):
         """Returns whether the job has any ranks to judge."""
         own = self._pulse()
         self._send_pulse(own)
-        pulses = [own, *self._cluster.notes("pulse", Pulse).values()] if self._cluster.leading else [own]
+        pulses = [own, *self._cluster.notes("pulse", Activity).values()] if self._cluster.leading else [own]
         activity, steps = [pulse.activity for pulse in pulses], max(pulse.steps for pulse in pulses)
         self._quiet.tick(now, activity, steps, any(p.fetching for p in pulses), any(p.fed for p in pulses))
         return any(pulse.alive for pulse in pulses)
@@ -120,7 +120,7 @@ class Progress(Watcher):
             answers = self._cluster.ask(
                 self.describe_ranks, certain_hang, self._seated, lambda: time.monotonic() > deadline
             )
-        except Deposed:
+        except LeadershipLost:
             return []
         return [view for views in answers.values() for view in views] if len(answers) == len(self._seated) else []
 
@@ -141,7 +141,7 @@ class Progress(Watcher):
 
         step = self.node.checkpoints.base_step + quiet.steps
         verdict = judge(views, quiet, step, self.scene.history)
-        if isinstance(verdict, Excuse):
+        if isinstance(verdict, KeepWaiting):
             quiet.excuse()
             if verdict.warning and not self._warned:
                 self._warned = True
@@ -166,5 +166,5 @@ class Progress(Watcher):
         return explain_timeout(views, step) or explain_timeout(self._last_views if self._quiet.seconds else [], step)
 
 
-def _timed_out(rank: Peer) -> bool:
+def _timed_out(rank: ProbedProcess) -> bool:
     return bool(rank.error and match(rank.error.chain[0]) == Cause.HANG and "DataLoader" not in rank.error.chain[0])

@@ -5,7 +5,7 @@ from healrun_policies import Cause, Diagnosis
 from .watcher import Watcher
 
 
-class Diagnostics(Watcher):
+class LaunchBlockingLimit(Watcher):
     def look(self, now: float) -> Diagnosis | None:
         until = self.scene.plan.overrides.get("diagnose_until")
         good = self.node.checkpoints.catalog.good() if until is not None else []

@@ -12,8 +12,8 @@ from healrun_policies import Cause, Diagnosis
 from healrun_policies.diagnosis.footprint import Footprint, Sample, about_to_be_killed, leak_in
 from healrun_policies.units import size
 
-from ..system.cgroups import Gauge
-from .watcher import Scene, Watcher
+from ..system.cgroups import MemoryLimit
+from .watcher import AttemptContext, Watcher
 
 _SLOWEST, _FASTEST = 2.0, 0.1  # seconds between looks, far from a limit and near one
 _NEAR = 0.7
@@ -22,8 +22,8 @@ _SECONDS_BETWEEN_CENSUSES = 5.0
 _PAGE = resource.getpagesize()
 
 
-class Memory(Watcher):
-    def __init__(self, scene: Scene) -> None:
+class MemoryWatcher(Watcher):
+    def __init__(self, scene: AttemptContext) -> None:
         super().__init__(scene)
         self._kernel, self._limit = self.node.kernel_limits, self.node.settings.memory_limit
         self._next_look = self._next_census = self._next_measure = 0.0
@@ -42,7 +42,7 @@ class Memory(Watcher):
             return None
         if now >= self._next_census:  # the older count is from a few seconds back, before any death we learn of now
             self._oom_kills.append(self._kernel.oom_kills())
-        kernel = min(self._kernel.gauges(), key=lambda gauge: gauge.headroom, default=Gauge("", 1 << 62, 0))
+        kernel = min(self._kernel.gauges(), key=lambda gauge: gauge.headroom, default=MemoryLimit("", 1 << 62, 0))
         pids = self._job_pids(now)
         rough = sum(map(resident, pids))  # cheap, and too high: forked workers share pages
         held = sum(map(resident, self.node.standbys.pids))
@@ -114,7 +114,7 @@ class Memory(Watcher):
         if len(self._trend) > 2 * _LONGEST_TREND:
             del self._trend[1::2]
 
-    def _measure(self, pids: set[int], kernel: Gauge) -> Footprint:
+    def _measure(self, pids: set[int], kernel: MemoryLimit) -> Footprint:
         workers = {peer.pid for peer in self.probes.peers if peer.is_worker and peer.gone_at is None}
         shares = {pid: _proportional(pid) for pid in pids}
         private = {pid: share[0] for pid, share in shares.items()}

@@ -5,21 +5,21 @@ from dataclasses import replace
 from healrun_policies import Cause, Diagnosis
 
 from ..ranks.messages import Message
-from ..ranks.probe_server import Peer
-from .watcher import Scene, Watcher
+from ..ranks.probe_server import ProbedProcess
+from .watcher import AttemptContext, Watcher
 
 _SECONDS_FOR_ALL_TO_SPEAK = 10.0
 
 
-class NonFinite(Watcher):
-    def __init__(self, scene: Scene) -> None:
+class NanWatcher(Watcher):
+    def __init__(self, scene: AttemptContext) -> None:
         super().__init__(scene)
         self._bad: dict[int, tuple[int, str]] = {}  # by rank: the step of its first bad value, and where that was
         self._verdict: str | None = None
-        self._agreed: dict[Peer, float] = {}  # the ranks that have reached that verdict, and when
+        self._agreed: dict[ProbedProcess, float] = {}  # the ranks that have reached that verdict, and when
         self._behind_error: dict[int, str] = {}
 
-    def hear(self, peer: Peer, message: Message) -> None:
+    def hear(self, peer: ProbedProcess, message: Message) -> None:
         rank = peer.best_rank
         match message["kind"]:
             case "bad_loss":

@@ -3,18 +3,18 @@
 import math
 
 from ..ranks.messages import Message
-from ..ranks.probe_server import Peer
-from .watcher import Scene, Watcher
+from ..ranks.probe_server import ProbedProcess
+from .watcher import AttemptContext, Watcher
 
 _TOLERANCE = 1e-6  # different GPUs may round a norm differently
 
 
-class Replicas(Watcher):
-    def __init__(self, scene: Scene) -> None:
+class DriftWatcher(Watcher):
+    def __init__(self, scene: AttemptContext) -> None:
         super().__init__(scene)
         self._fingerprints: dict[tuple[int, int], dict[int, list[float]]] = {}
 
-    def hear(self, peer: Peer, message: Message) -> None:
+    def hear(self, peer: ProbedProcess, message: Message) -> None:
         if message["kind"] != "fingerprint" or peer.rank is None:
             return
         key = message["step"], message["model"]

@@ -7,32 +7,32 @@ from typing import Any
 from healrun_policies import Cause, Diagnosis
 from healrun_policies.planning.options import find_resume_option
 
-from ..checkpoints.catalog import File, FileSet
+from ..checkpoints.catalog import File, SavedCheckpoint
 from ..checkpoints.formats import stamp_of
 from ..checkpoints.sharing import can_read
 from ..probe.protocol.files import pattern_of
 from ..ranks.messages import Message
-from ..ranks.probe_server import Peer
-from ..ranks.resume_args import GIVE_RESUME_ARG, Resume
+from ..ranks.probe_server import ProbedProcess
+from ..ranks.resume_args import GIVE_RESUME_ARG, ResumeArgs
 from ..system.text import short
-from .watcher import Scene, Watcher
+from .watcher import AttemptContext, Watcher
 
 INEXACT = "the resume is not exact: "
 DROPPED_OPTIMIZER = "the script did not restore the optimizer's state"
 _SECONDS_BEFORE_ADVICE = 60.0  # of training with no save yet
 
 
-class ResumeProof(Watcher):
-    def __init__(self, scene: Scene, resume: Resume) -> None:
+class ResumeCheck(Watcher):
+    def __init__(self, scene: AttemptContext, resume: ResumeArgs) -> None:
         super().__init__(scene)
         self._checkpoints, self._resume = self.node.checkpoints, resume
-        self._source: FileSet | None = None  # what this attempt resumed from
+        self._source: SavedCheckpoint | None = None  # what this attempt resumed from
         self._loaders: set[int] = set()  # the processes that loaded it
-        self._first_steps: dict[Peer, Message] = {}
-        self._waiting: list[Peer] = []
+        self._first_steps: dict[ProbedProcess, Message] = {}
+        self._waiting: list[ProbedProcess] = []
         self._recorded = self._advised = False
 
-    def hear(self, peer: Peer, message: Message) -> None:
+    def hear(self, peer: ProbedProcess, message: Message) -> None:
         if message["kind"] == "loaded":
             self._loaded(peer, message)
         elif message["kind"] == "step":
@@ -82,7 +82,7 @@ class ResumeProof(Watcher):
                     f"although {short(chosen.path_for())} (step {chosen.step:,}) is newer"
                 )
 
-    def _loaded(self, peer: Peer, message: Message) -> None:
+    def _loaded(self, peer: ProbedProcess, message: Message) -> None:
         if not {"weights", "optimizer"} & set(message["kinds"]) or self._too_late(peer):
             return
         catalog, chosen = self._checkpoints.catalog, self._resume.chosen
@@ -98,17 +98,17 @@ class ResumeProof(Watcher):
         self._checkpoints.base_step = self._source.step
         self._loaders.add(peer.pid)
 
-    def _was_sent_everything(self, peer: Peer) -> bool:
+    def _was_sent_everything(self, peer: ProbedProcess) -> bool:
         """On a node where no rank loads. DDP sends the weights round by itself, so only the optimizer can show it."""
         saved, now = self._resume.chosen.optimizer if self._resume.chosen else {}, self._first_steps.get(peer, {})
         known = saved.get("stateful") and now.get("stateful") and None not in (saved.get("weights"), now.get("weights"))
         return bool(self.probes.first_rank and known and _same(saved["weights"], now["weights"]))
 
-    def _too_late(self, peer: Peer) -> bool:
+    def _too_late(self, peer: ProbedProcess) -> bool:
         """Once training has begun, a load is an evaluation or a later stage, and no resume."""
         return peer in self._first_steps or (bool(self._first_steps) and peer.rank is None)
 
-    def _add_unknown(self, peer: Peer, message: Message) -> FileSet:
+    def _add_unknown(self, peer: ProbedProcess, message: Message) -> SavedCheckpoint:
         """A file that we did not see saved. It is the user's own, so it is taken as good."""
         path, chosen, checkpoints = message["path"], self._resume.chosen, self._checkpoints
         for file in chosen.sound_files if chosen and self._resume.expected else ():
@@ -122,7 +122,7 @@ class ResumeProof(Watcher):
         loaded.files.append(file)
         return loaded
 
-    def _compare_with_the_past(self, peer: Peer, now: Message) -> None:
+    def _compare_with_the_past(self, peer: ProbedProcess, now: Message) -> None:
         rates = self._checkpoints.learning_rates
         step, source = self._checkpoints.base_step + now["number"], self._source
         before = rates.get(step)

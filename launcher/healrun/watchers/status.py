@@ -6,21 +6,21 @@ from typing import Any
 from healrun_policies.model import stacks
 
 from ..ranks.inspection import Usage, examine
-from ..ranks.probe_server import Peer
+from ..ranks.probe_server import ProbedProcess
 from ..record.bounds import Pace
 from ..record.status import SECONDS_BETWEEN_WRITES
 from .memory import resident
-from .watcher import Scene, Watcher
+from .watcher import AttemptContext, Watcher
 
 _SECONDS_FOR_A_RATE = 30.0
 _SECONDS_BEFORE_THE_FIRST_STEP = 0.2  # so that a plot begins where the attempt did
 
 
-class Vitals(Watcher):
-    def __init__(self, scene: Scene) -> None:
+class StatusUpdater(Watcher):
+    def __init__(self, scene: AttemptContext) -> None:
         super().__init__(scene)
         self._next_look, self._pace = 0.0, Pace(time.monotonic())
-        self._past: list[tuple[float, dict[Peer, int]]] = []
+        self._past: list[tuple[float, dict[ProbedProcess, int]]] = []
 
     def look(self, now: float) -> None:
         status, ranks = self.node.status, self.probes.living_ranks
@@ -38,7 +38,7 @@ class Vitals(Watcher):
             memory = sum(row["memory"] for row in status.ranks)
             self.node.journal.write("sample", step=max(row["step"] for row in status.ranks), memory=memory)
 
-    def _row(self, rank: Peer, now: float) -> dict[str, Any]:
+    def _row(self, rank: ProbedProcess, now: float) -> dict[str, Any]:
         steps, gpus = self._past[-1][1][rank], self.node.gpus
         since, before = next(((at, then[rank]) for at, then in self._past if then.get(rank)), (now, 0))
         uuid = gpus.of_rank.get(rank.best_rank)

@@ -4,15 +4,15 @@ import collections
 
 from healrun_policies.diagnosis.stragglers import Interval, find_straggler
 
-from .watcher import Scene, Watcher
+from .watcher import AttemptContext, Watcher
 
 _FIELDS = ("beats", "beats_waiting", "fetch_ns")
 _SECONDS = 1.0  # the shortest interval; each holds at least one step
 _INTERVALS = 60
 
 
-class Stragglers(Watcher):
-    def __init__(self, scene: Scene) -> None:
+class StragglerWatcher(Watcher):
+    def __init__(self, scene: AttemptContext) -> None:
         super().__init__(scene)
         self._last: tuple[float, int, dict[int, list[int]]] | None = None
         self._intervals: collections.deque[dict[int, Interval]] = collections.deque(maxlen=_INTERVALS)

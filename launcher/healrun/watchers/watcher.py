@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 from healrun_policies import Diagnosis, History, Plan
 
 from ..ranks.messages import Message
-from ..ranks.probe_server import Peer, Probes
+from ..ranks.probe_server import ProbedProcess, ProbeServer
 
 if TYPE_CHECKING:
     from ..job.build import Node
 
 
 @dataclass(frozen=True)
-class Scene:
+class AttemptContext:
     """The attempt that is being watched."""
 
     node: "Node"
-    probes: Probes
+    probes: ProbeServer
     plan: Plan
     history: History
 
@@ -38,10 +38,10 @@ class Watcher:
 
     seconds_between_looks = 0.5  # at most: every message and every exit brings a look too
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: AttemptContext) -> None:
         self.scene, self.node, self.probes = scene, scene.node, scene.probes
 
-    def hear(self, peer: Peer, message: Message) -> None:
+    def hear(self, peer: ProbedProcess, message: Message) -> None:
         """Called with each message from a probe."""
 
     def look(self, now: float) -> Diagnosis | None:

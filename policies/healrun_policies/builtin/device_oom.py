@@ -2,7 +2,7 @@
 
 import re
 
-from ..diagnosis.device_memory import Figures, read_figures
+from ..diagnosis.device_memory import OomFigures, read_figures
 from ..diagnosis.signatures import may_be_transient
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
@@ -66,7 +66,7 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     yield Stop("the GPU's memory is too small, and nothing is left to lower", fix)
 
 
-def _hopeless(diagnosis: Diagnosis, figures: Figures | None) -> Ladder:
+def _hopeless(diagnosis: Diagnosis, figures: OomFigures | None) -> Ladder:
     fixed = diagnosis.facts.get("fixed_bytes", 0)
     if figures and fixed > figures.total and not diagnosis.evidence.script.facts.get("sharded"):
         reason = (
@@ -75,7 +75,7 @@ def _hopeless(diagnosis: Diagnosis, figures: Figures | None) -> Ladder:
         yield Stop(reason, _TOO_BIG)
 
 
-def _crowded_out(diagnosis: Diagnosis, figures: Figures, history: History) -> Ladder:
+def _crowded_out(diagnosis: Diagnosis, figures: OomFigures, history: History) -> Ladder:
     """Our own leftovers are gone by the next attempt. Someone else's process may not be."""
     who = diagnosis.facts.get("held_by", "another process")
     why = f"{size(figures.held_by_others)} of the GPU is held by {who}"

@@ -8,14 +8,14 @@ from operator import or_
 from ..model.causes import Cause
 from ..model.evidence import Diagnosis, Evidence, Exit, Script
 from .diagnose import diagnose
-from .signatures import ECHOES
+from .signatures import SECONDARY_CAUSES
 
 _MOST_EXITS = 16  # with hundreds of victims, the evidence must still be small enough to send to every node
 _LONGEST_OUTPUT = 8000
 
 
 @dataclass(frozen=True)
-class Testimony:
+class NodeEvidence:
     """One node's account of an attempt. Times are on the leader's clock."""
 
     node: str
@@ -25,7 +25,7 @@ class Testimony:
 
 
 @dataclass(frozen=True)
-class Loss:
+class LostNode:
     """A node that had ranks in the attempt, and can give no account of it."""
 
     node: str
@@ -34,7 +34,7 @@ class Loss:
     signal: str = ""  # on which it left
 
 
-def combine(testimonies: Sequence[Testimony]) -> Evidence:
+def combine(testimonies: Sequence[NodeEvidence]) -> Evidence:
     parts = [testimony.evidence for testimony in testimonies]
     if len(parts) == 1:
         return parts[0]
@@ -47,7 +47,7 @@ def combine(testimonies: Sequence[Testimony]) -> Evidence:
     )
 
 
-def diagnose_job(testimonies: Sequence[Testimony], losses: Sequence[Loss]) -> Diagnosis | None:
+def diagnose_job(testimonies: Sequence[NodeEvidence], losses: Sequence[LostNode]) -> Diagnosis | None:
     """None if the attempt succeeded. On several nodes, `facts["node"]` names the one at fault where that is known."""
     evidence = combine(testimonies)
     if losses:
@@ -67,19 +67,19 @@ def on_node(diagnosis: Diagnosis, node: str | None) -> Diagnosis:
     return replace(diagnosis, facts={**diagnosis.facts, "node": node}) if node else diagnosis
 
 
-def _weigh(testimonies: Sequence[Testimony], by_exits: Diagnosis) -> tuple[Diagnosis, str | None]:
+def _weigh(testimonies: Sequence[NodeEvidence], by_exits: Diagnosis) -> tuple[Diagnosis, str | None]:
     """The diagnosis that explains the others, and the node that made it."""
     findings = [(t.evidence.finding, t) for t in testimonies if t.evidence.finding]
     failed = [exit for exit in by_exits.evidence.exits if exit.code]
     first_exit = min((exit.at for exit in failed if exit.rank == by_exits.rank), default=float("inf"))
 
-    def precedence(pair: tuple[Diagnosis, Testimony]) -> tuple[int, float]:
+    def precedence(pair: tuple[Diagnosis, NodeEvidence]) -> tuple[int, float]:
         finding, testimony = pair
         if testimony.found_at is not None and testimony.found_at < first_exit:
             return 0, testimony.found_at
         if by_exits.rank in testimony.ranks:
             return 1, 0  # the culprit's own node knows more than its exit shows
-        only_victims = by_exits.rank is None or by_exits.cause in ECHOES
+        only_victims = by_exits.rank is None or by_exits.cause in SECONDARY_CAUSES
         return 2 if only_victims and finding.rank is not None else 3, 0
 
     best = min(findings, key=precedence, default=None)
@@ -101,7 +101,7 @@ def _origin_of_nan(first: Diagnosis, findings: Sequence[Diagnosis]) -> Diagnosis
     return replace(origins[0], rank=None, summary=summary)
 
 
-def _lost(losses: Sequence[Loss]) -> Diagnosis:
+def _lost(losses: Sequence[LostNode]) -> Diagnosis:
     first = losses[0]
     if first.signal:
         cause, what = Cause.PREEMPTED, f"left the job on {first.signal}"

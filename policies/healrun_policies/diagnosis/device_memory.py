@@ -8,7 +8,7 @@ _OVERHEAD = 3 << 30  # of the CUDA context and NCCL, which the allocator does no
 
 
 @dataclass(frozen=True)
-class Figures:
+class OomFigures:
     requested: float
     total: float
     free: float
@@ -29,7 +29,7 @@ class Figures:
         return others if others > 0 and others + self.free > self.requested else 0
 
 
-def read_figures(message: str) -> Figures | None:
+def read_figures(message: str) -> OomFigures | None:
     def figure(*patterns: str) -> float | None:
         for pattern in patterns:
             if found := re.search(pattern.replace("#", r"([\d.]+) (bytes|[KMGT]iB)"), message):
@@ -45,6 +45,6 @@ def read_figures(message: str) -> Figures | None:
     unallocated = figure("# is reserved by PyTorch but unallocated", "# cached")
     if unallocated is None:
         unallocated = (figure("# reserved in total") or allocated) - allocated
-    return Figures(
+    return OomFigures(
         requested, total, free, allocated, unallocated, figure("this process has #"), "but unallocated" in message
     )

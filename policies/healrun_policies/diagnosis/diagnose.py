@@ -9,7 +9,7 @@ from ..model import stacks
 from ..model.causes import Cause
 from ..model.evidence import Diagnosis, Error, Evidence, Exit
 from . import output_tail
-from .signatures import ECHOES, match
+from .signatures import SECONDARY_CAUSES, match
 
 SIGNAL_CAUSES: dict[int, Cause] = {
     signal.SIGSEGV: Cause.SEGFAULT,
@@ -51,9 +51,14 @@ def _blame(evidence: Evidence) -> Diagnosis:
     diagnoses = [_explain(exit, evidence) for exit in failed]
     for exit, diagnosis in zip(failed, diagnoses, strict=True):
         # A death by signal is noticed a moment after its echo, and the echo may be any exception.
-        if exit.code < 0 and not exit.error and diagnosis.cause not in ECHOES and exit.at < failed[0].at + 0.5:
+        if (
+            exit.code < 0
+            and not exit.error
+            and diagnosis.cause not in SECONDARY_CAUSES
+            and exit.at < failed[0].at + 0.5
+        ):
             return diagnosis
-    if own := [diagnosis for diagnosis in diagnoses if diagnosis.cause not in ECHOES]:
+    if own := [diagnosis for diagnosis in diagnoses if diagnosis.cause not in SECONDARY_CAUSES]:
         return own[0]
     first = diagnoses[0]
     finished = [exit.rank for exit in evidence.exits if not exit.code]
@@ -122,7 +127,7 @@ def _read_chain(error: Error) -> tuple[Cause, str]:
     chain = [output_tail.without_frames(message) for message in error.chain]
     matches = [(match(message), message) for message in chain]
     for cause, message in matches:
-        if cause and cause not in ECHOES:
+        if cause and cause not in SECONDARY_CAUSES:
             return cause, message
     if matches[0][0]:
         return matches[0][0], chain[0]

@@ -17,7 +17,7 @@ _LONGEST_TICK = 3.0  # a longer gap between two looks means that we were suspend
 _WARM_UP_STEPS = 3
 
 
-class Quiet:
+class StallTimer:
     """How long nothing has moved, and how long that may last."""
 
     def __init__(self, timeout: float) -> None:
@@ -99,7 +99,7 @@ class RankView:
 
 
 @dataclass(frozen=True)
-class Excuse:
+class KeepWaiting:
     """The wait may be honest."""
 
     warning: str = ""
@@ -107,11 +107,11 @@ class Excuse:
 
 
 def judge(
-    views: Sequence[RankView], quiet: Quiet, step: int, history: History, sure: bool = False
-) -> Diagnosis | Excuse | None:
+    views: Sequence[RankView], quiet: StallTimer, step: int, history: History, sure: bool = False
+) -> Diagnosis | KeepWaiting | None:
     """None if it is too soon to say."""
     if any(view.in_debugger for view in views) or (len(views) > 1 and all(view.stopped for view in views)):
-        return Excuse()  # someone is at work on the job, and needs no telling
+        return KeepWaiting()  # someone is at work on the job, and needs no telling
     awaited = [view for view in views if not _waits(view, views)]
     stopped = next((view for view in views if view.stopped), None)
     excused = [view for view in awaited if not (view.in_a_step and _under_way(view, quiet, history))]
@@ -121,7 +121,7 @@ def judge(
         view = (excused or views)[0]
         where = f"rank {view.rank} is at {stacks.place(view.own_stack) or '?'}"
         head = f"no progress for {quiet.seconds:.0f} s: {where}; it may be at honest work, so healrun waits"
-        return Excuse("\n".join([head, *stacks.lines(view.own_stack, 6)]), where)
+        return KeepWaiting("\n".join([head, *stacks.lines(view.own_stack, 6)]), where)
 
     culprit = stopped or min(awaited, key=lambda view: (view.busy, view.fetch is None), default=None)
     found = _hang(culprit, views, step) if culprit else _deadlock(views, step)
@@ -142,7 +142,7 @@ def explain_timeout(views: Sequence[RankView], step: int) -> Diagnosis | None:
     return replace(found, summary=f"a collective timed out because rank {late.rank} {doing}", facts=facts)
 
 
-def _under_way(view: RankView, quiet: Quiet, history: History) -> bool:
+def _under_way(view: RankView, quiet: StallTimer, history: History) -> bool:
     """Past start-up. So is a retry that has come straight back to where it hung."""
     place = stacks.place(view.own_stack)
     return bool(quiet.steps) or any(

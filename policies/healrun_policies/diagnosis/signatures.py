@@ -175,7 +175,7 @@ _LONGEST = 6000  # characters of a message from a log
 SIGNATURES = [(cause, re.compile(text, re.MULTILINE)) for cause, texts in _TABLE for text in texts]
 
 # What a rank dies of when another rank has died or stalled first.
-ECHOES = frozenset({Cause.NETWORK, Cause.HANG, Cause.RENDEZVOUS})
+SECONDARY_CAUSES = frozenset({Cause.NETWORK, Cause.HANG, Cause.RENDEZVOUS})
 
 # Exceptions whose message is a name of the user's choosing, whatever words that name holds.
 NAMES_SOMETHING = re.compile(r"(Key|Attribute|Name|ModuleNotFound|FileNotFound|Syntax|UnboundLocal)Error\b")

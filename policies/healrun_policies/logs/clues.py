@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from ..diagnosis.diagnose import SIGNAL_CAUSES
 from ..diagnosis.gpu_faults import FATAL_XIDS
-from ..diagnosis.signatures import ECHOES, NAMES_SOMETHING, match_wrapped
+from ..diagnosis.signatures import NAMES_SOMETHING, SECONDARY_CAUSES, match_wrapped
 from ..model.causes import Cause
 from .reader import Message
 
@@ -118,7 +118,7 @@ def _weigh(cause: Cause, message: Message, text: str) -> Clue | None:
         return Clue(Cause.UNKNOWN, Weight.ECHO, message)
     if cause == Cause.NETWORK and re.search(r"TCPStore|DistNetworkError|c10d\]", text):
         cause = Cause.RENDEZVOUS
-    weight = Weight.HARDWARE if cause == Cause.GPU_FAULT else Weight.ECHO if cause in ECHOES else Weight.OWN
+    weight = Weight.HARDWARE if cause == Cause.GPU_FAULT else Weight.ECHO if cause in SECONDARY_CAUSES else Weight.OWN
     return Clue(cause, weight, message)
 
 

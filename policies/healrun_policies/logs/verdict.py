@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..diagnosis.signatures import ECHOES
+from ..diagnosis.signatures import SECONDARY_CAUSES
 from ..model.causes import Cause
 from .clues import Clue, Weight, clue_in
 from .reader import Message, Reader
@@ -50,7 +50,7 @@ def _as_diagnosed(message: Message) -> Explanation | None:
     if not cause or cause == Cause.UNKNOWN:
         return None
     named = re.search(r"(?:step|\d): (?:a loader worker of )?rank (\d{1,6}) (\w+)", line)
-    at_fault = named and (cause not in ECHOES or named[2] == "hung")
+    at_fault = named and (cause not in SECONDARY_CAUSES or named[2] == "hung")
     return Explanation(cause, int(named[1]) if named and at_fault else None, ((message.place, message.line, line),))
 
 

@@ -25,7 +25,7 @@ _LOST_FIX = "give the job a spare node"
 
 
 @dataclass(frozen=True)
-class Seat:
+class Assignment:
     """A node's place in the job."""
 
     id: str  # of one healrun process
@@ -34,12 +34,12 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Seating:
-    seats: tuple[Seat, ...]
+class Placement:
+    seats: tuple[Assignment, ...]
     remedies: tuple[Remedy, ...] = ()
 
 
-def spread(seats: Sequence[Seat], world_size: int) -> tuple[Seat, ...]:
+def spread(seats: Sequence[Assignment], world_size: int) -> tuple[Assignment, ...]:
     """The seats with so many ranks between them, taken from the fullest first. A seat with none is dropped."""
     ranks = [seat.ranks for seat in seats]
     while sum(ranks) > world_size:
@@ -49,7 +49,7 @@ def spread(seats: Sequence[Seat], world_size: int) -> tuple[Seat, ...]:
     return tuple(replace(seat, ranks=count) for seat, count in zip(seats, ranks, strict=True) if count)
 
 
-def in_their_old_places(before: Sequence[Seat], offers: Sequence[Seat]) -> list[Seat]:
+def in_their_old_places(before: Sequence[Assignment], offers: Sequence[Assignment]) -> list[Assignment]:
     """Newcomers fill the gaps, so that a node which keeps its shard on its own disk keeps its ranks too."""
     by_id = {offer.id: offer for offer in offers}
     newcomers = iter([offer for offer in offers if all(seat.id != offer.id for seat in before)])
@@ -58,15 +58,15 @@ def in_their_old_places(before: Sequence[Seat], offers: Sequence[Seat]) -> list[
 
 
 def reseat(
-    before: Sequence[Seat],
-    offers: Sequence[Seat],
+    before: Sequence[Assignment],
+    offers: Sequence[Assignment],
     nodes: tuple[int, int],
     plan: Plan,
     script: Script,
     history: History,
     limits: Limits,
     grow: bool = False,
-) -> Seating | str:
+) -> Placement | str:
     """The seats for the next attempt, or why there can be none yet.
 
     `offers` are the nodes at hand, in the order of their ranks, each with the most that it can run.
@@ -95,7 +95,7 @@ def reseat(
     elif gone and sum(share) < plan.world_size:
         most, why, fix = sum(share), f"no spare node can stand in for {', '.join(gone)}", _LOST_FIX
     else:
-        return Seating(spread(chosen, plan.world_size), tuple(remedies))
+        return Placement(spread(chosen, plan.world_size), tuple(remedies))
     if not can_shrink(script):
         return "the job's shards are made for its number of ranks"
     forbidden = None
@@ -103,7 +103,7 @@ def reseat(
         world_size = plan.apply(rung).world_size
         if not (forbidden := limits.forbid(rung)):
             seats = spread([replace(offer, ranks=n) for offer, n in zip(chosen, share, strict=True)], world_size)
-            return Seating(seats, (*remedies, *rung))
+            return Placement(seats, (*remedies, *rung))
     return str(forbidden)
 
 

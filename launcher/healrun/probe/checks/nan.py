@@ -17,18 +17,18 @@ from ..runtime import channel, counters, errors
 from ..runtime.hooks import guarded
 from ..runtime.source import is_users_code
 from ..training import loaders, steps, weights
-from ..training.async_read import Late, capturing
+from ..training.async_read import AsyncRead, capturing
 
 _STUCK_AFTER = 50  # steps with a NaN loss: a GradScaler has by then halved its scale to nothing
 _BATCHES_WITHOUT_BACKWARD = 20  # a script that skips bad batches would skip every one once its weights are NaN
 _GPU_MAY_BE_STUCK = re.compile(r"nccl|gloo|cuda error|out of memory", re.IGNORECASE)
 
-_losses: collections.deque[tuple[int, Late]] = collections.deque(maxlen=64)
+_losses: collections.deque[tuple[int, AsyncRead]] = collections.deque(maxlen=64)
 _suspect_step: int | None = None
 _streak = 0
 _streak_fingerprint = 0.0
 _batches_at_backward = 0
-_norms: Late | None = None
+_norms: AsyncRead | None = None
 
 
 def install() -> None:
@@ -47,7 +47,7 @@ def _watch_loss(loss: Any) -> None:
         return
     part = weights.local(loss[0] if isinstance(loss, (list, tuple)) and loss else loss)
     if part is not None and part.numel() == 1 and part.device.type in ("cpu", "cuda"):
-        _losses.append((steps.position(), Late(part.reshape(()))))
+        _losses.append((steps.position(), AsyncRead(part.reshape(()))))
     while _losses and _losses[0][1].ready():
         step, late = _losses.popleft()
         _judge(step, late.value())
@@ -97,7 +97,7 @@ def _after_batch() -> None:
     idle = counters.counts[counters.BATCHES] - _batches_at_backward
     if idle == _BATCHES_WITHOUT_BACKWARD and steps.trained() and not capturing():
         norms = weights.norms([w for w in steps.trained_weights() if weights.address(w) not in weights.placeholders])
-        _norms = None if norms is None else Late(norms.sum())
+        _norms = None if norms is None else AsyncRead(norms.sum())
     if _norms and _norms.ready():
         if math.isnan(_norms.value()):
             _check_weights()

@@ -7,12 +7,12 @@ from typing import Any
 from ..runtime import channel
 from ..runtime.hooks import guarded
 from ..training import ddp, steps, weights
-from ..training.async_read import Late, capturing
+from ..training.async_read import AsyncRead, capturing
 
 _EVERY = 512  # steps; before that, at each power of two
 _MOST_NUMBERS = 128
 
-_waiting: list[tuple[dict[str, Any], Late]] = []
+_waiting: list[tuple[dict[str, Any], AsyncRead]] = []
 
 
 def install() -> None:
@@ -31,7 +31,7 @@ def _fingerprint(step: int) -> None:
         if norms is not None:
             parts = norms.split(-(-len(present) // _MOST_NUMBERS))
             sums = norms if len(parts) == len(present) else weights.norms(list(parts))
-            _waiting.append(({"step": step, "model": number, "names": present[:: len(parts[0])]}, Late(sums)))
+            _waiting.append(({"step": step, "model": number, "names": present[:: len(parts[0])]}, AsyncRead(sums)))
     while _waiting and _waiting[0][1].ready():
         fields, late = _waiting.pop(0)
         channel.send("fingerprint", norms=late.value(), **fields)

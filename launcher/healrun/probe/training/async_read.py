@@ -12,7 +12,7 @@ def capturing() -> bool:
     return bool(cuda.is_initialized() and getattr(cuda, "is_current_stream_capturing", bool)())
 
 
-class Late:
+class AsyncRead:
     def __init__(self, tensor: Any) -> None:
         torch = sys.modules["torch"]
         self._copy, self._event = tensor, None
