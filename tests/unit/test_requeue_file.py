@@ -3,8 +3,7 @@
 import json
 
 from harness import ROOT
-from healrun.cluster import wire
-from healrun.job.requeue import RequeueState
+from healrun.job.requeue_file import RequeueFile
 
 STORED = ROOT / "tests" / "stored" / "requeue-1.json"
 
@@ -16,6 +15,6 @@ def in_order(value):
     return list(map(in_order, value)) if isinstance(value, list) else value
 
 
-def test_every_value_of_format_1_is_read_back():
-    stored = json.loads(STORED.read_text())
-    assert in_order(json.loads(wire.write(wire.read(stored, RequeueState)))) == in_order(stored)
+def test_every_value_of_format_1_is_read_back(tmp_path):
+    RequeueFile(tmp_path / "again.json", lambda value: value).write(RequeueFile(STORED, None).read())
+    assert in_order(json.loads((tmp_path / "again.json").read_text())) == in_order(json.loads(STORED.read_text()))

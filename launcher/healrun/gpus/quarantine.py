@@ -8,12 +8,11 @@ import json
 import os
 import re
 import socket
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ..system.files import read_small
+from ..system.files import read_small, write_atomically
 
 FORMAT = 1
 DURATION = 24 * 3600
@@ -56,9 +55,8 @@ class Quarantine:
     def add(self, uuid: str, reason: str, job: str, now: float) -> None:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=self._folder, suffix=".tmp", delete=False) as file:
-                json.dump({"format": FORMAT, **asdict(Entry(uuid, reason, job, now, now + DURATION))}, file)
-            os.replace(file.name, self._path(uuid))
+            entry = Entry(uuid, reason, job, now, now + DURATION)
+            write_atomically(self._path(uuid), json.dumps({"format": FORMAT, **asdict(entry)}))
         except OSError as error:
             self._warn(f"the next job will not know to avoid {uuid}: cannot write to {self._folder}: {error.strerror}")
 

@@ -1,40 +1,23 @@
 """Takes a job from one SLURM allocation to the next: when to ask for that, and what is carried over."""
 
 import contextlib
-import hashlib
-import json
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis
 
-from ..cluster import wire
-from ..cluster.mailbox import LARGEST_MESSAGE
 from ..node.agent import NodeAgent
-from ..node.requests import JobSnapshot, NodeReport
-from ..probe.protocol.files import HIDDEN
-from ..ranks.sources import kept_facts
+from ..node.requests import NodeReport
 from ..slurm.allocation import AllocationEnd
 from ..slurm.commands import SlurmError
 from ..system.errors import UsageError
-from ..system.files import read_small
 from .build import Node
+from .requeue_file import RequeueFile, RequeueState, path_for
 
-FORMAT = 1
 _SECONDS_TO_NOTICE = 1200.0  # SLURM's default is 300
 _TIME_LIMIT = "its time limit is near"
-
-
-@dataclass(frozen=True)
-class RequeueState:
-    restarts: int  # SLURM's count, in the allocation that wrote this
-    briefing: JobSnapshot
-    diagnosis: Diagnosis | None = None  # of the last attempt, if there was time to make it
-    succeeded: bool = False
-    format: int = FORMAT
 
 
 class Requeue:
@@ -48,27 +31,23 @@ class Requeue:
         self._saved: object = None
         self._near_limit = False
         self._overdue: AllocationEnd | None = None
-        # A batch script may hold several commands. Those of one job's nodes may differ in their arguments.
-        settings, step = node.settings, os.environ.get("SLURM_STEP_ID", "")
-        words = [step, *settings.command[-1:]] if step and settings.rendezvous else [*settings.command, *settings.args]
-        digest = hashlib.sha256(json.dumps(words).encode()).hexdigest()[:12]
-        self._path = Path(HIDDEN, f"slurm-{self.allocation.id if self.allocation else ''}-{digest}.json").absolute()
+        path = path_for(self.allocation.id if self.allocation else "", node.settings, os.environ)
+        self._file = RequeueFile(path, node.journal.redact)
 
     def take_over(self) -> None:
         """Picks the job up where the last allocation left it."""
         if not (self.allocation and self.allocation.restarts):
             return
         try:
-            data = json.loads(read_small(self._path, LARGEST_MESSAGE))
-            if data["format"] != FORMAT:
-                raise ValueError(f"it has format {data['format']}, which a newer healrun can read")
-            carry = wire.read(data, RequeueState)
+            carry = self._file.read()
         except FileNotFoundError:
-            self._node.warn(f"SLURM has requeued this job, but {self._path.parent} has no record of an earlier run")
+            self._node.warn(
+                f"SLURM has requeued this job, but {self._file.path.parent} has no record of an earlier run"
+            )
             return
         except Exception as error:  # to start from zero could overwrite the checkpoints
             raise UsageError(
-                f"cannot carry the job over from {self._path}: {error}; remove it to start afresh"
+                f"cannot carry the job over from {self._file.path}: {error}; remove it to start afresh"
             ) from None
         if carry.restarts < self.allocation.restarts and carry.briefing.standing.attempt:
             self._member.brief(carry.briefing)
@@ -169,21 +148,10 @@ class Requeue:
         if fresh_budget:
             standing = replace(briefing.standing, history=briefing.standing.history.after_progress())
             briefing = replace(briefing, standing=standing)
-        data = json.loads(wire.write(RequeueState(self.allocation.restarts, briefing, diagnosis, succeeded)))
-        for holder, name in (data, "diagnosis"), *((data["briefing"]["standing"], n) for n in ("history", "script")):
-            holder[name] = self._node.journal.redact(holder[name])
-        # The next allocation acts on these, so they must stay as they are.
-        data["briefing"]["standing"]["script"]["facts"].update(kept_facts(briefing.standing.script))
-        partial = self._path.with_suffix(".part")
         try:
-            self._path.parent.mkdir(exist_ok=True)
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-                json.dump(data, file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, self._path)
+            self._file.write(RequeueState(self.allocation.restarts, briefing, diagnosis, succeeded))
         except OSError as error:
-            problem = f"its state cannot be written to {self._path.parent}: {error.strerror}"
+            problem = f"its state cannot be written to {self._file.path.parent}: {error.strerror}"
             self._node.warn(f"a requeue would start this job afresh, since {problem}")
             return problem
         return None

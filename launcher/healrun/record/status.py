@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import os
 import threading
 import time
 from pathlib import Path
 from typing import Any
 
-from ..system.files import read_small
+from ..system.files import read_small, write_atomically
 from ..system.shapes import Count, Time, fits, shape
 from .journal import Journal, status_beside
 
@@ -59,13 +58,7 @@ class StatusFile:
 
     def _write(self, path: Path) -> None:
         status = {"time": time.time(), "attempt": self.attempt, "ranks": self.ranks, "stacks": self.stacks}
-        partial = path.with_suffix(".part")
-        try:
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-                file.write(json.dumps(status))
-            os.replace(partial, path)
-        except OSError:
-            partial.unlink()
+        write_atomically(path, json.dumps(status))
 
 
 def read_all(folder: Path) -> list[dict[str, Any]]:
