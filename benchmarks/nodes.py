@@ -52,20 +52,20 @@ def simulate(number, count, port, shared):
     class SimulatedAttempt(Attempt):
         def watch(self, outdated):
             self._launch.start = lambda error_files: None
-            shared.began_at[number], shared.attempt[number] = time.monotonic(), self._standing.attempt
+            shared.began_at[number], shared.attempt[number] = time.monotonic(), self._state.attempt
             super().watch(outdated)
 
         def _tick(self):
             return 0.01 if number == count - 1 else super()._tick()  # a real rank's exit would wake the loop
 
         def _look(self):
-            if shared.fail_attempt.value == self._standing.attempt and number == count - 1:
+            if shared.fail_attempt.value == self._state.attempt and number == count - 1:
                 return AttemptStatus(True, Cause.KILLED, conclusive=True)
-            return AttemptStatus(ended=self._standing.attempt > FAILURES)
+            return AttemptStatus(ended=self._state.attempt > FAILURES)
 
         def finish(self, why):
             """The last node's first rank was killed, and every other rank has lost its peer."""
-            first, failed = self._probes.first_rank, self._standing.attempt <= FAILURES
+            first, failed = self._probes.first_rank, self._state.attempt <= FAILURES
             echo = "Traceback (most recent call last):\nRuntimeError: gloo: Connection reset by peer\n"
             exits = [Exit(first + slot, int(failed), time.monotonic(), output=echo) for slot in range(RANKS)]
             if failed and number == count - 1:
@@ -73,7 +73,7 @@ def simulate(number, count, port, shared):
             self._evidence, self.finished = Evidence(tuple(exits), step=10, trained=True), True
             self.completed = not failed
 
-    def open_link(loop, rendezvous, name, hear):
+    def open_link(loop, rendezvous, name, on_message):
         ours, theirs = socket.socketpair()
 
         def serve():
@@ -81,7 +81,7 @@ def simulate(number, count, port, shared):
             theirs.shutdown(socket.SHUT_RDWR)
 
         threading.Thread(target=serve, daemon=True).start()
-        return wire.Wire(loop, ours, hear)
+        return wire.Wire(loop, ours, on_message)
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     link.open_store = roles.open_store = CountedStore

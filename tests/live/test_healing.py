@@ -217,7 +217,7 @@ def test_a_fault_in_the_probe_is_reported_once_and_spares_the_training(train, cl
 def test_a_bug_in_a_watcher_is_reported_once_and_spares_the_job(train, tmp_path, clean):
     sabotage = """
         from healrun.watchers.memory import MemoryWatcher
-        MemoryWatcher.look = MemoryWatcher.last_look = lambda *_: 1 / 0
+        MemoryWatcher.poll = MemoryWatcher.on_success = lambda *_: 1 / 0
         policy = lambda *_: ()
     """
     job = train(KILL_AT_10, env=plug_in(tmp_path / "site", "sabotage", sabotage), expects="ZeroDivision").succeeds()
@@ -261,7 +261,7 @@ RAISING_HANDLER = """
 def test_a_signal_handler_that_raises_while_an_error_is_reported_does_not_swallow_the_traceback(run):
     source = """
         first = [True]
-        hook.witnesses.append(lambda chain: first and first.pop() and signal.raise_signal(signal.SIGALRM) or {})
+        hook.error_details.append(lambda chain: first and first.pop() and signal.raise_signal(signal.SIGALRM) or {})
         raise EOFError("the first error")
     """
     job = run(RAISING_HANDLER + source, "--max-restarts 0").fails()

@@ -20,7 +20,7 @@ from healrun.cluster.mailbox import FollowerMailbox, LeaderMailbox
 from healrun.cluster.node_info import NodeInfo, conflict
 from healrun.node.requests import JobState
 from healrun.slurm import commands, sbatch
-from healrun.slurm.allocation import Allocation, fate_of
+from healrun.slurm.allocation import Allocation, end_of
 from healrun.system.errors import UsageError
 from healrun_policies import Cause, Diagnosis, Error, Evidence, Exit, Grade, History, Option, Plan, Script
 from healrun_policies.diagnosis import across as weighing
@@ -34,7 +34,7 @@ from healrun_policies.planning.nodes import (
     exclude_node,
     in_their_old_places,
     may_go_on,
-    reseat,
+    place,
     spread,
 )
 from ladders import Story, failure
@@ -55,8 +55,8 @@ def test_a_victim_that_spoke_first_on_another_node_is_not_blamed():
 
 def test_the_culprits_node_may_know_more_than_its_exit_shows():
     oom = Diagnosis(Cause.HOST_OOM, 1, "the kernel was out of memory")
-    testimonies = [said("a", 0, Exit(0, 1, 1.0, ECHO)), said("b", 1, Exit(1, -9, 1.0), finding=oom)]
-    assert diagnose_job(testimonies, []).cause == "host_oom"
+    nodes_evidence = [said("a", 0, Exit(0, 1, 1.0, ECHO)), said("b", 1, Exit(1, -9, 1.0), finding=oom)]
+    assert diagnose_job(nodes_evidence, []).cause == "host_oom"
 
 
 @pytest.mark.parametrize("found_at, cause", [(0.5, "host_oom"), (1.5, "user_error")])
@@ -85,16 +85,16 @@ def test_success_needs_every_node():
 
 
 def seat(offers, nodes=(1, 2), before=(A, B), plan=None, script=ACCUMULATES, strict=False, grow=False):
-    return reseat(before, offers, nodes, plan or Plan(4), script, History(), Limits(strict=strict), grow)
+    return place(before, offers, nodes, plan or Plan(4), script, History(), Limits(strict=strict), grow)
 
 
-def names(seating):
-    return [remedy.name for remedy in seating.remedies]
+def names(placement):
+    return [remedy.name for remedy in placement.remedies]
 
 
 def test_a_spare_comes_before_shrinking_and_shrinking_stays_within_min():
-    assert (seat([A, C]).seats, names(seat([A, C]))) == ((A, C), ["replace_node"])
-    assert (seat([A]).seats, names(seat([A]))) == ((A,), ["fewer_ranks", "keep_global_batch"])
+    assert (seat([A, C]).assignments, names(seat([A, C]))) == ((A, C), ["replace_node"])
+    assert (seat([A]).assignments, names(seat([A]))) == ((A,), ["fewer_ranks", "keep_global_batch"])
     assert "needs 2 nodes" in seat([A], nodes=(2, 2))
 
 
@@ -105,8 +105,8 @@ def test_shards_do_not_shrink_and_strict_keeps_the_global_batch():
 
 
 def test_a_newcomer_is_seated_only_when_the_job_is_to_grow():
-    assert seat([A, B, C], nodes=(1, 3)).seats == (A, B)
-    assert seat([A, B, C], nodes=(1, 3), grow=True).seats == (A, B, C)
+    assert seat([A, B, C], nodes=(1, 3)).assignments == (A, B)
+    assert seat([A, B, C], nodes=(1, 3), grow=True).assignments == (A, B, C)
 
 
 def test_growing_back_takes_the_shrink_out_of_force():
@@ -175,8 +175,8 @@ def test_the_standing_of_a_job_survives_the_wire():
     story = Story()
     exits = (Exit(1, -11, 2.5, ECHO, "caf\udce9", (Frame("a.py", 1, "f"),)),)
     story.after(failure("unused_parameters", evidence=Evidence(exits), options=ACCUMULATES.options))
-    standing = JobState("job", 2, story.plan, story.history, ACCUMULATES, (A, B), {"a": story.plan.remedies})
-    assert wire.read(json.loads(wire.write(standing)), JobState) == standing
+    state = JobState("job", 2, story.plan, story.history, ACCUMULATES, (A, B), {"a": story.plan.remedies})
+    assert wire.read(json.loads(wire.write(state)), JobState) == state
 
 
 def test_a_node_that_dies_in_mid_letter_holds_up_no_other():
@@ -186,15 +186,15 @@ def test_a_node_that_dies_in_mid_letter_holds_up_no_other():
     leader = LeaderMailbox(store)
     store.add("letters", 1)
     FollowerMailbox().send(store, "hello")
-    assert (leader.letters(0), leader.letters(1)) == (["hello"], [])
+    assert (leader.messages(0), leader.messages(1)) == (["hello"], [])
 
 
 def catalog_with(*files, sealed=False):
     catalog = Catalog()
-    for step, rank, mark in files:
+    for step, rank, content_id in files:
         saved = catalog.set_at(step, 1)
         saved.world_size, saved.sealed = 2, sealed
-        catalog.add(saved, File(f"/out/{step}/rank{rank}.pt", rank, frozenset({"weights"}), mark, checked=True))
+        catalog.add(saved, File(f"/out/{step}/rank{rank}.pt", rank, frozenset({"weights"}), content_id, checked=True))
     return catalog
 
 
@@ -218,7 +218,7 @@ def test_a_save_that_lacks_a_lost_nodes_part_is_not_taken_for_whole():
         [checkpoints.holding(), sharing.NodeCheckpoints("heir", sharing.export(lost, "heir"))], complete=True
     )
     assert checkpoints.best_step == 7
-    assert [file.keeper for file in checkpoints.catalog.good()[0].files] == ["heir", ""]
+    assert [file.owner for file in checkpoints.catalog.good()[0].files] == ["heir", ""]
 
 
 def test_a_torn_copy_on_one_nodes_disk_is_not_made_good_by_anothers():
@@ -282,7 +282,7 @@ def test_srun_supplies_what_the_command_leaves_open():
     ],
 )
 def test_only_a_cancelled_job_has_no_next_allocation(fields, requeue):
-    fate = fate_of(commands.parse_job(f"JobId=7 JobName=a Reason=TimeLimit Restarts=9\n   {fields}\n"), restarts=1)
+    fate = end_of(commands.parse_job(f"JobId=7 JobName=a Reason=TimeLimit Restarts=9\n   {fields}\n"), restarts=1)
     assert (fate.wants_requeue or fate.requeued) == requeue
 
 
@@ -318,7 +318,7 @@ def test_only_a_task_with_a_terminal_is_taken_for_an_interactive_shell():
 
 @pytest.mark.parametrize("state", ["RUNNING", "SIGNALING"])
 def test_a_preemption_with_grace_time_is_no_cancellation(state):
-    assert fate_of({"JobState": state, "PreemptTime": "170"}, restarts=0).wants_requeue
+    assert end_of({"JobState": state, "PreemptTime": "170"}, restarts=0).wants_requeue
 
 
 @pytest.mark.parametrize(

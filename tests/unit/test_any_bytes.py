@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import ROOT
-from healrun.checkpoints.formats import flaw_in, flaw_in_companion, holds_optimizer
+from healrun.checkpoints.formats import flaw_in, flaw_in_sidecar, holds_optimizer
 from healrun.checkpoints.tracker import Checkpoints
 from healrun.cli import status
 from healrun.cli.explain import as_text, explain_logs
@@ -107,7 +107,7 @@ def test_the_checkpoint_checker(folder, data, name, saved_whole):
     (folder / name).write_bytes(data)
     path = str(folder / name)
     assert isinstance(flaw_in(path, saved_whole), str | None)
-    assert isinstance(flaw_in_companion(path), str | None)
+    assert isinstance(flaw_in_sidecar(path), str | None)
     assert holds_optimizer(path) <= (b"param_groups" in data)
 
 
@@ -124,9 +124,9 @@ MESSAGES = [
     {"kind": "fact", "name": "workers", "value": 2},
     {"kind": "saving", "number": 0, "path": "a.pt", "step": 4, "kinds": ["weights"], "nan": None}
     | {"background": False, "optimizer": {"lr": 0.1}},
-    {"kind": "saved", "number": 0, "mark": "9-0", "spare": "a.spare"},
-    {"kind": "kept", "path": "a.pt", "mark": "9-0", "spare": "a.spare", "replaced": True},
-    {"kind": "companion", "path": "latest", "step": 4},
+    {"kind": "saved", "number": 0, "content_id": "9-0", "backup": "a.spare"},
+    {"kind": "kept", "path": "a.pt", "content_id": "9-0", "backup": "a.spare", "replaced": True},
+    {"kind": "sidecar", "path": "latest", "step": 4},
     {"kind": "moved", "source": "a.pt", "target": "b.pt"},
     {"kind": "step", "at": 1.0, "number": 5, "awaited": False},
     {"kind": "error", "at": 1.0, "chain": ["ValueError: a"], "place": "a.py:1", "facts": {}, "traceback": ""},
@@ -142,7 +142,7 @@ def through_the_channel(loop, packets):
     """Returns the warnings. A message that follows all these must still be heard."""
     warnings = []
     checkpoints = Checkpoints("node", loop.call_soon, lambda *_, **__: None, warnings.append)
-    probes = ProbeServer(loop, lambda peer, message: checkpoints.hear(peer, message, probes), warnings.append)
+    probes = ProbeServer(loop, lambda peer, message: checkpoints.on_message(peer, message, probes), warnings.append)
     with contextlib.closing(probes), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
         line.connect(f"\0{probes.address}")
         for packet in (*packets, b'{"kind": "fact", "name": "last", "value": 1}'):

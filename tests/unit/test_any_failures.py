@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from healrun_policies import Cause, Checkpoint, Evidence, Grade, History, Option, Plan, Script, resume
 from healrun_policies.builtin import REMEDIES
 from healrun_policies.planning.decide import MOST_FAILURES_WITHOUT_PROGRESS, Limits
-from healrun_policies.planning.nodes import Assignment, Placement, reseat
+from healrun_policies.planning.nodes import Assignment, Placement, place
 from ladders import Story, failure
 
 OPTIONS = Option("--batch-size", "batch_size", "int", 12), Option("--accum-steps", "accum_steps", "int", 1)
@@ -91,10 +91,10 @@ def test_strict_never_alters_and_every_remedy_can_be_disabled(diagnosis, progres
 
 @given(st.lists(st.integers(1, 8), min_size=2, max_size=5), st.data(), some_of(OPTIONS), seen)
 def test_nor_does_strict_alter_as_nodes_come_and_go(sizes, data, options, facts):
-    seats = [Assignment(str(number), str(number), ranks) for number, ranks in enumerate(sizes)]
-    before, offers = (data.draw(st.lists(st.sampled_from(seats), min_size=1, unique=True)) for _ in range(2))
+    assignments = [Assignment(str(number), str(number), ranks) for number, ranks in enumerate(sizes)]
+    before, offers = (data.draw(st.lists(st.sampled_from(assignments), min_size=1, unique=True)) for _ in range(2))
     plan, script = Plan(sum(seat.ranks for seat in before)), Script(tuple(options), facts)
-    seating = reseat(before, offers, (1, 5), plan, script, History(), Limits(strict=True), data.draw(st.booleans()))
-    if isinstance(seating, Placement):
-        assert Grade.ALTERING not in [remedy.grade for remedy in seating.remedies]
-        assert sum(seat.ranks for seat in seating.seats) == plan.apply(seating.remedies).world_size
+    placement = place(before, offers, (1, 5), plan, script, History(), Limits(strict=True), data.draw(st.booleans()))
+    if isinstance(placement, Placement):
+        assert Grade.ALTERING not in [remedy.grade for remedy in placement.remedies]
+        assert sum(seat.ranks for seat in placement.assignments) == plan.apply(placement.remedies).world_size

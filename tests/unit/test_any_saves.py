@@ -145,7 +145,7 @@ class Job:
                 if self.checks and (turn % 2 or not self.mail):
                     self.checks.popleft()()
                 elif self.mail:
-                    self.checkpoints.hear(self._peer, parse(self.mail.popleft()), None)
+                    self.checkpoints.on_message(self._peer, parse(self.mail.popleft()), None)
             if turns == ALL:
                 self.checkpoints.end_attempt(finished=False)
                 while self.checks:
@@ -176,7 +176,7 @@ def step_in(path):
     return 0
 
 
-def spares_hooks():
+def backups_hooks():
     """They are in force only while the script acts."""
     backups.install()
     installed = dict(hooks._on_audit)
@@ -184,7 +184,7 @@ def spares_hooks():
     return installed
 
 
-HOOKS, ALL = spares_hooks(), 1000
+HOOKS, ALL = backups_hooks(), 1000
 names, numbers = st.sampled_from(["last.pt", "other.pt", "step_{}.pt"]), st.integers(0, 5)
 nans = st.sampled_from([False, False, False, True])
 actions = st.one_of(
@@ -197,7 +197,7 @@ crashes = st.one_of(st.none(), st.none(), st.integers(0, 60))
 rooms = st.sampled_from([1 << 40, 0])
 
 
-# With no links, and killed before it tells of the spare.
+# With no links, and killed before it tells of the backup.
 @example([(("remove", 0), 0, 0), (("remove", 0), 6, 0)], False, 1 << 40)
 # On a nearly full disk, and killed in a checkpoint's second file.
 @example([(("save_twice", "last.pt", "other.pt"), 25, 0)], False, 0)

@@ -18,7 +18,7 @@ FULL = ("weights", "optimizer")
 
 
 def save(catalog, step, path, kinds=FULL, rank=0, size=9, **fields):
-    file = File(path, rank, frozenset(kinds), **{"mark": f"{size}-{path}@{step}", "checked": True, **fields})
+    file = File(path, rank, frozenset(kinds), **{"content_id": f"{size}-{path}@{step}", "checked": True, **fields})
     catalog.add(catalog.set_at(step, attempt=1), file)
     return file
 
@@ -58,9 +58,9 @@ def test_a_runs_folder_is_not_taken_for_a_steps(folder):
 def test_a_torn_best_file_does_not_spoil_its_set_but_a_torn_shard_does():
     catalog = Catalog()
     save(catalog, 4, "rank0.pt")
-    save(catalog, 4, "best.pt", mark=None)
+    save(catalog, 4, "best.pt", content_id=None)
     assert best(catalog) == "rank0.pt"
-    save(catalog, 4, "rank1.pt", rank=1, mark=None)
+    save(catalog, 4, "rank1.pt", rank=1, content_id=None)
     assert best(catalog) is None
 
 
@@ -89,12 +89,12 @@ def test_a_save_before_the_first_step_is_nothing_to_resume_from():
     assert best(catalog) is None
 
 
-def test_spares_are_bounded_and_always_include_the_last_good_one():
+def test_backups_are_bounded_and_always_include_the_last_good_one():
     catalog = Catalog()
     good = save(catalog, 1, "last.pt")
     for step in range(2, 200):
         save(catalog, step, "last.pt", checked=False, flaw="holds NaN in x" if step % 2 else None)
-        assert good in catalog.needs_spare() and len(catalog.needs_spare()) <= 4
+        assert good in catalog.needs_backup() and len(catalog.needs_backup()) <= 4
 
 
 def test_memory_of_old_checkpoints_is_bounded():
@@ -177,34 +177,34 @@ def test_a_view_of_freed_storage_is_not_read():
 
 
 @pytest.mark.parametrize("heard_of_it_first", [True, False])
-def test_the_spare_of_another_nodes_file_stays_until_it_is_not_needed(tmp_path, heard_of_it_first):
-    catalog, spare = Catalog(), tmp_path / "last.pt.1-1.spare"
-    spare.touch()
-    spares = Backups(catalog, shared=True)
+def test_the_backup_of_another_nodes_file_stays_until_it_is_not_needed(tmp_path, heard_of_it_first):
+    catalog, backup = Catalog(), tmp_path / "last.pt.1-1.spare"
+    backup.touch()
+    backups = Backups(catalog, shared=True)
     news = [
-        lambda: save(catalog, 4, "last.pt", keeper="other", spare=str(spare)),
-        lambda: spares.adopt("last.pt", "9-last.pt@4", str(spare), replaced=True),
+        lambda: save(catalog, 4, "last.pt", owner="other", backup=str(backup)),
+        lambda: backups.adopt("last.pt", "9-last.pt@4", str(backup), replaced=True),
     ]
-    for hear in news if heard_of_it_first else reversed(news):
-        hear()
-        spares.prune()
-    assert spare.exists()
+    for on_message in news if heard_of_it_first else reversed(news):
+        on_message()
+        backups.prune()
+    assert backup.exists()
     for step in 8, 12:
         save(catalog, step, "last.pt")
-    spares.prune()
-    assert not spare.exists()
+    backups.prune()
+    assert not backup.exists()
 
 
-def with_one_spare_allowed(folder, shared=True):
-    """Step 8 has just proved good, so the spare of step 4 is one too many."""
-    catalog, spare = Catalog(), folder / "step_4.pt.1-1.spare"
-    spare.touch()
-    spares = Backups(catalog, shared)
-    save(catalog, 4, "step_4.pt", spare=str(spare))
-    spares.begin_attempt(kept=1)
+def with_one_backup_allowed(folder, shared=True):
+    """Step 8 has just proved good, so the backup of step 4 is one too many."""
+    catalog, backup = Catalog(), folder / "step_4.pt.1-1.spare"
+    backup.touch()
+    backups = Backups(catalog, shared)
+    save(catalog, 4, "step_4.pt", backup=str(backup))
+    backups.begin_attempt(kept=1)
     save(catalog, 8, "step_8.pt")
-    spares.prune()
-    return catalog, spares, spare
+    backups.prune()
+    return catalog, backups, backup
 
 
 @pytest.mark.parametrize(
@@ -212,30 +212,30 @@ def with_one_spare_allowed(folder, shared=True):
     [([], True), ([(9, 0), (10, 1)], True), ([(9, 0), (9, 60)], True), ([(9, 0), (10, 3)], False)],
 )
 def test_the_fallback_stays_until_all_nodes_have_trained_on_for_a_while(tmp_path, steps_and_times, stays):
-    _, spares, spare = with_one_spare_allowed(tmp_path)
+    _, backups, backup = with_one_backup_allowed(tmp_path)
     for steps, now in steps_and_times:
-        if spares.news_has_spread(steps, now):
-            spares.prune()
-    assert spare.exists() == stays
+        if backups.all_nodes_know_best(steps, now):
+            backups.prune()
+    assert backup.exists() == stays
 
 
 def test_the_fallback_makes_room_for_the_next_save(tmp_path):
-    catalog, spares, spare = with_one_spare_allowed(tmp_path)
-    save(catalog, 12, "step_12.pt", mark=None, checked=False)
-    spares.prune()
-    assert not spare.exists()
+    catalog, backups, backup = with_one_backup_allowed(tmp_path)
+    save(catalog, 12, "step_12.pt", content_id=None, checked=False)
+    backups.prune()
+    assert not backup.exists()
 
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_the_fallback_goes_at_once_when_an_attempt_begins_from_its_successor(tmp_path, shared):
-    _, spares, spare = with_one_spare_allowed(tmp_path, shared)
-    spares.begin_attempt(kept=1)
-    assert not spare.exists()
+    _, backups, backup = with_one_backup_allowed(tmp_path, shared)
+    backups.begin_attempt(kept=1)
+    assert not backup.exists()
 
 
 def test_on_one_node_the_fallback_stays_until_the_next_step(tmp_path):
-    catalog, spares, spare = with_one_spare_allowed(tmp_path, shared=False)
-    assert spare.exists()
+    catalog, backups, backup = with_one_backup_allowed(tmp_path, shared=False)
+    assert backup.exists()
     catalog.seal(1, before=9)
-    spares.prune()
-    assert not spare.exists()
+    backups.prune()
+    assert not backup.exists()

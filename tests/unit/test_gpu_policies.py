@@ -113,7 +113,7 @@ def test_what_counts_as_nvml_evidence(now, bad):
     [(None, "abc"), ("", ""), ("2, 0", "ca"), ("1,7,2", "b"), ("GPU-b", "b"), ("0,0", ""), ("GPU-", "")],
 )
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(listed, shown):
-    assert visible(listed, ["GPU-a", "GPU-b", "GPU-c"]) == [f"GPU-{letter}" for letter in shown]
+    assert visible(listed, ["GPU-a", "GPU-b", "GPU-c"]) == [f"GPU-{message}" for message in shown]
 
 
 def message(free, allocated, unallocated, capacity="capacity"):

@@ -21,10 +21,10 @@ WAITER = RankView(0, BACKWARD, groups={"nccl:0": [10, 9]})
 
 
 def quiet_for(seconds, steps=5, timeout=60):
-    quiet = StallTimer(timeout)
+    stall = StallTimer(timeout)
     for now in range(seconds + 1):
-        quiet.tick(now, "still", steps)
-    return quiet
+        stall.tick(now, "still", steps)
+    return stall
 
 
 def verdict(views, seconds=60, steps=5, history=None):
@@ -79,27 +79,27 @@ def test_the_deadline_doubles_where_a_verdict_recurs():
 
 
 def test_the_deadline_is_three_times_the_longest_step_but_not_the_longest_validation():
-    quiet = quiet_for(50)
-    quiet.tick(51, "moved", 6)
-    assert quiet.deadline == 150
-    quiet = quiet_for(500)
-    quiet.excuse()
-    quiet.tick(501, "moved", 6)
-    assert quiet.deadline == 60
+    stall = quiet_for(50)
+    stall.tick(51, "moved", 6)
+    assert stall.deadline == 150
+    stall = quiet_for(500)
+    stall.keep_waiting()
+    stall.tick(501, "moved", 6)
+    assert stall.deadline == 60
 
 
 def test_a_slow_first_step_counts_only_until_real_steps_are_seen():
-    quiet = quiet_for(400, steps=0)
-    quiet.tick(401, "first", 1)
-    assert quiet.deadline == 1200
-    quiet.tick(402, "third", 3)
-    assert quiet.deadline == 60
+    stall = quiet_for(400, steps=0)
+    stall.tick(401, "first", 1)
+    assert stall.deadline == 1200
+    stall.tick(402, "third", 3)
+    assert stall.deadline == 60
 
 
 def test_time_spent_suspended_is_not_quiet():
-    quiet = quiet_for(59)
-    quiet.tick(10_000, "still", 5)
-    assert quiet.seconds == 0
+    stall = quiet_for(59)
+    stall.tick(10_000, "still", 5)
+    assert stall.seconds == 0
 
 
 def test_skips_are_bounded_and_strict_forbids_them():

@@ -69,16 +69,16 @@ def watcher(tmp_path):
 
 def test_a_sigkill_is_an_oom_only_if_the_kernels_count_rose(watcher, tmp_path):
     killed = replace(failure("killed"), summary="rank 1 was killed by SIGKILL")
-    assert watcher.revise(killed).cause == Cause.KILLED
+    assert watcher.inspect(killed).cause == Cause.KILLED
     write(tmp_path / "sys/fs/cgroup/slurm/job/step/memory.events", "oom_kill 3")
-    assert watcher.revise(killed).cause == Cause.HOST_OOM
+    assert watcher.inspect(killed).cause == Cause.HOST_OOM
 
 
 def test_the_watcher_acts_before_a_cgroups_limit_is_reached(watcher, tmp_path, monkeypatch):
     for tick, used in enumerate(range(7 * G, 8 * G, G // 16)):
         write(tmp_path / "sys/fs/cgroup/slurm/job/memory.stat", f"anon {used}")
         monkeypatch.setattr("healrun.watchers.memory.resident", lambda pid, used=used: used)
-        if finding := watcher.look(tick / 5):
+        if finding := watcher.poll(tick / 5):
             break
     assert finding.cause == Cause.HOST_OOM and "its cgroup's limit (8.0 GiB)" in finding.summary
     assert 0.95 * 8 * G <= used < 8 * G

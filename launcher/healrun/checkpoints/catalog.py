@@ -11,9 +11,9 @@ from ..probe.protocol.files import is_step_folder, moved, pattern_of, size_of
 
 TORN = "was only partly saved"
 GONE = "has been changed or removed since it was saved"
-UNREAD = "0-unread"  # the mark of a companion file that may still be open
-SPARES_KEPT = 2  # good checkpoints with spares: the one to resume from, and one to fall back on
-_UNCHECKED_KEPT = 2  # when saves outrun the checks, older ones lose their spares unchecked
+UNREAD = "0-unread"  # the content id of a sidecar file that may still be open
+BACKUPS_KEPT = 2  # good checkpoints with backups: the one to resume from, and one to fall back on
+_UNCHECKED_KEPT = 2  # when saves outrun the checks, older ones lose their backups unchecked
 _MOST_REMEMBERED = 50
 
 Key = tuple[int, int, str]  # names a FileSet on every node
@@ -34,15 +34,15 @@ class File:
     path: str
     rank: int
     kinds: frozenset[str]  # of "weights", "optimizer", "extra"
-    mark: str | None = None  # None until its save has completed
-    spare: str | None = None
+    content_id: str | None = None  # None until its save has completed
+    backup: str | None = None
     other_names: list[str] = field(default_factory=list)  # of copies, and from before a rename
     flaw: str | None = None
     checked: bool = False
     stamp: tuple[int, int] | None = None  # size and mtime when it was checked
-    companion: bool = False  # written without torch.save
+    sidecar: bool = False  # written without torch.save
     replaced: bool = False  # the script has begun to put another file in its place
-    keeper: str = ""  # the node that looks after it, if that is another
+    owner: str = ""  # the node that looks after it, if that is another
 
     @property
     def names(self) -> list[str]:
@@ -50,7 +50,7 @@ class File:
 
     @property
     def size(self) -> int:
-        return size_of(self.mark) if self.mark else 0
+        return size_of(self.content_id) if self.content_id else 0
 
     @property
     def role(self) -> tuple[int, str]:
@@ -85,7 +85,7 @@ class SavedCheckpoint:
 
     @property
     def own_files(self) -> list[File]:
-        return [file for file in self.files if not file.keeper]
+        return [file for file in self.files if not file.owner]
 
     @property
     def unfinished(self) -> bool:
@@ -100,7 +100,7 @@ class SavedCheckpoint:
     @property
     def sound_files(self) -> list[File]:
         """The latest version of each file that is complete and not known to be bad."""
-        return list({file.path: file for file in self.files if file.mark and not file.flaw}.values())
+        return list({file.path: file for file in self.files if file.content_id and not file.flaw}.values())
 
     @property
     def pretrained(self) -> bool:
@@ -117,7 +117,7 @@ class SavedCheckpoint:
         files = self.sound_files
 
         def order(f: File) -> tuple[bool, bool, bool, bool, int]:
-            return "weights" not in f.kinds, "optimizer" not in f.kinds, f.optional, bool(f.keeper), f.rank
+            return "weights" not in f.kinds, "optimizer" not in f.kinds, f.optional, bool(f.owner), f.rank
 
         main = min(files, key=order)
         if self.folder and sum(os.path.dirname(file.path) == self.folder for file in files) > 1:
@@ -152,10 +152,10 @@ class Catalog:
         return self.sets[-1]
 
     def add(self, saved: SavedCheckpoint, file: File) -> None:
-        if file.companion and any(other.path == file.path for other in saved.own_files):
+        if file.sidecar and any(other.path == file.path for other in saved.own_files):
             return
-        # Opening a file for torch.save looks like a companion at first.
-        saved.files = [other for other in saved.files if not (other.mark == UNREAD and other.path == file.path)]
+        # Opening a file for torch.save looks like a sidecar at first.
+        saved.files = [other for other in saved.files if not (other.content_id == UNREAD and other.path == file.path)]
         saved.files.append(file)
         self._note_folder(saved, file)
 
@@ -184,15 +184,13 @@ class Catalog:
         ]
         for other in sharing:
             other.folder = None if other.folder == folder else other.folder
-        if (
-            not sharing
-            and not file.companion
-            and (is_step_folder(folder) or os.path.basename(folder) == str(saved.step))
-        ):
+        if not sharing and not file.sidecar and (is_step_folder(folder) or os.path.basename(folder) == str(saved.step)):
             saved.folder = folder
 
-    def set_with(self, mark: str | None) -> SavedCheckpoint | None:
-        return next((s for s in reversed(self.sets) if mark and any(f.mark == mark for f in s.files)), None)
+    def set_with(self, content_id: str | None) -> SavedCheckpoint | None:
+        return next(
+            (s for s in reversed(self.sets) if content_id and any(f.content_id == content_id for f in s.files)), None
+        )
 
     def file_at(self, path: str) -> File | None:
         return next((file for file in self.files() if path in file.names), None)
@@ -207,7 +205,7 @@ class Catalog:
         for file in self.files():
             if not renamed:  # a folder
                 file.path, *file.other_names = (moved(name, source, target) for name in file.names)
-            file.spare = file.spare and moved(file.spare, source, target)
+            file.backup = file.backup and moved(file.backup, source, target)
         for saved in self.sets:
             saved.folder = saved.folder and moved(saved.folder, source, target)
             if saved.framework.get("resume_from"):
@@ -242,13 +240,13 @@ class Catalog:
         return [saved for saved in self.candidates() if all(file.checked for file in saved.sound_files)]
 
     def next_to_check(self) -> File | None:
-        wanted = [*self.candidates()[:SPARES_KEPT], *reversed(self.sets[-_UNCHECKED_KEPT:])]
-        return next((file for saved in wanted for file in saved.sound_files if not (file.checked or file.keeper)), None)
+        wanted = [*self.candidates()[:BACKUPS_KEPT], *reversed(self.sets[-_UNCHECKED_KEPT:])]
+        return next((file for saved in wanted for file in saved.sound_files if not (file.checked or file.owner)), None)
 
-    def needs_spare(self, spares: int = SPARES_KEPT) -> set[File]:
-        kept = [*self.good()[:spares], *self.candidates()[: min(spares, _UNCHECKED_KEPT)], *self.sets[-1:]]
+    def needs_backup(self, backups: int = BACKUPS_KEPT) -> set[File]:
+        kept = [*self.good()[:backups], *self.candidates()[: min(backups, _UNCHECKED_KEPT)], *self.sets[-1:]]
         needed = {file for saved in kept for file in saved.files if not file.flaw}
-        # A file that is being overwritten keeps its spare until its successor has proved good.
+        # A file that is being overwritten keeps its backup until its successor has proved good.
         settled: set[str] = set()
         overwritten: set[str] = set()
         for file in self.files():
@@ -261,10 +259,10 @@ class Catalog:
 
     def forget_old(self) -> None:
         """Flawed sets after the last good one are kept however many: each has to be set aside."""
-        kept = self.candidates()[:SPARES_KEPT]
+        kept = self.candidates()[:BACKUPS_KEPT]
         last_good = self.sets.index(kept[0]) if kept else 0
         old = [s for n, s in enumerate(self.sets[:-_MOST_REMEMBERED]) if n < last_good or not self.flaw_of(s)]
-        self.sets = [s for s in self.sets if s not in old or s in kept or any(f.spare for f in s.own_files)]
+        self.sets = [s for s in self.sets if s not in old or s in kept or any(f.backup for f in s.own_files)]
 
     def _is_whole(self, saved: SavedCheckpoint) -> bool:
         """Whether an attempt's last set has every file that such sets had before."""
@@ -289,12 +287,12 @@ def _missing(earlier: list[File], roles: set[tuple[int, str]]) -> set[tuple[int,
 
 def _torn_copy(file: File, saved: SavedCheckpoint) -> bool:
     """Nodes with disks of their own save under the same name. A sound copy on one does not help another."""
-    if file.optional or file.companion or (file.mark and file.flaw in (None, GONE)):
+    if file.optional or file.sidecar or (file.content_id and file.flaw in (None, GONE)):
         return False
-    return not any((f.path, f.keeper) == (file.path, file.keeper) and f.mark and not f.flaw for f in saved.files)
+    return not any((f.path, f.owner) == (file.path, file.owner) and f.content_id and not f.flaw for f in saved.files)
 
 
 def _saved_again(saved: SavedCheckpoint) -> bool:
     """Saves that come round again with no step between: the script trains in a way that we cannot count."""
-    roles = [file.role for file in saved.files if file.mark and "weights" in file.kinds]
+    roles = [file.role for file in saved.files if file.content_id and "weights" in file.kinds]
     return len(roles) > len(set(roles))

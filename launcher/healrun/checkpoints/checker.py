@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable
 
-from ..probe.protocol.files import mark_at
+from ..probe.protocol.files import content_id_at
 from . import storage
 from .catalog import GONE, UNREAD, Catalog, File, SavedCheckpoint
-from .formats import flaw_in, flaw_in_companion, stamp_of
+from .formats import flaw_in, flaw_in_sidecar, stamp_of
 
 Call = Callable[[], None]
 
@@ -24,20 +24,20 @@ class Checker:
     def take_stock(self) -> None:
         """Once nothing writes any more. What was checked and has not changed since is not read again."""
         for saved in self._catalog.sets:
-            self._read_companions(saved)
+            self._read_sidecars(saved)
         for file in self._catalog.files():
-            if file.mark and file.flaw in (None, GONE) and file.checked:
-                stamps = [stamp_of(path) for path in (file.spare, *file.names) if path]
+            if file.content_id and file.flaw in (None, GONE) and file.checked:
+                stamps = [stamp_of(path) for path in (file.backup, *file.names) if path]
                 if file.stamp is None or file.stamp not in stamps:
                     file.checked, file.flaw = False, None
 
-    def _read_companions(self, saved: SavedCheckpoint) -> None:
-        for file in [file for file in saved.own_files if file.mark == UNREAD]:
-            file.mark, file.stamp = mark_at(file.path), stamp_of(file.path)
-            if saved.sealed and (not file.mark or self._catalog.file_at(file.path) is not file):
+    def _read_sidecars(self, saved: SavedCheckpoint) -> None:
+        for file in [file for file in saved.own_files if file.content_id == UNREAD]:
+            file.content_id, file.stamp = content_id_at(file.path), stamp_of(file.path)
+            if saved.sealed and (not file.content_id or self._catalog.file_at(file.path) is not file):
                 saved.files.remove(file)  # the script has since done away with it
             elif not saved.sealed:
-                file.flaw = flaw_in_companion(file.path)
+                file.flaw = flaw_in_sidecar(file.path)
 
     def _check(self, file: File) -> None:
         flaw, stamp = None, None
@@ -58,5 +58,5 @@ def _inspect(file: File) -> tuple[str | None, tuple[int, int] | None]:
     if not path:
         return GONE, None
     stamp = stamp_of(path)
-    flaw = None if file.companion else flaw_in(path, saved_whole=True)
-    return GONE if flaw and mark_at(path) != file.mark else flaw, stamp
+    flaw = None if file.sidecar else flaw_in(path, saved_whole=True)
+    return GONE if flaw and content_id_at(path) != file.content_id else flaw, stamp

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ..probe.protocol.files import mark_at, pattern_of
+from ..probe.protocol.files import content_id_at, pattern_of
 from . import storage
 from .catalog import Catalog, File, SavedCheckpoint
 from .formats import flaw_in, stamp_of
@@ -14,7 +14,7 @@ def examine(catalog: Catalog, path: str, attempt: int) -> dict[str, Any]:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return {}
     known = catalog.file_at(path)
-    intact = known is not None and mark_at(path) == known.mark
+    intact = known is not None and content_id_at(path) == known.content_id
     flaw = flaw_in(path, saved_whole=intact)
     if not flaw:
         return {}
@@ -34,6 +34,6 @@ def _has_stand_in(catalog: Catalog, path: str, attempt: int) -> bool:
     if found := storage.predecessor(path):
         name, place = found
         kinds = frozenset({"weights", "optimizer"})
-        file = File(name, 0, kinds, mark_at(place), place, checked=True, stamp=stamp_of(place))
+        file = File(name, 0, kinds, content_id_at(place), place, checked=True, stamp=stamp_of(place))
         catalog.set_at(0, attempt, "found").files.append(file)
     return found is not None

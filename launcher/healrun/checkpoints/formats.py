@@ -32,7 +32,7 @@ def flaw_in(path: str, saved_whole: bool) -> str | None:
     return "is not a checkpoint" if not saved_whole and not any(head) else None
 
 
-def flaw_in_companion(path: str) -> str | None:
+def flaw_in_sidecar(path: str) -> str | None:
     try:
         with open(path, "rb") as file:
             content = file.read(_LONGEST_JSON + 1)

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from ..probe.protocol.files import mark_at, pattern_of
+from ..probe.protocol.files import content_id_at, pattern_of
 from . import storage
 from .catalog import GONE, TORN, Catalog, File, SavedCheckpoint
 
@@ -16,7 +16,7 @@ def restore(
 ) -> None:
     """Raises OSError if the chosen checkpoint cannot be put in place."""
     sound = [file for s in reversed(catalog.sets) if not catalog.flaw_of(s) for file in s.sound_files]
-    sound_marks = {file.mark for file in sound}
+    sound_content_ids = {file.content_id for file in sound}
     emptied: list[str] = []
 
     def set_aside(path: str, flaw: str) -> None:
@@ -25,7 +25,7 @@ def restore(
         emptied.append(path)
 
     def put_back(file: File, path: str) -> None:
-        if not file.keeper and mark_at(path) != file.mark and (source := storage.locate(file)):
+        if not file.owner and content_id_at(path) != file.content_id and (source := storage.locate(file)):
             if os.path.lexists(path):
                 set_aside(path, TORN if file.replaced else "is not the checkpoint that was saved there")
             storage.put_back(source, path)
@@ -34,16 +34,16 @@ def restore(
     for saved in reversed(later):
         set_flaw = catalog.flaw_of(saved)
         for file in reversed(saved.own_files):
-            flaw = file.flaw or (set_flaw if file.mark else TORN)
+            flaw = file.flaw or (set_flaw if file.content_id else TORN)
             for path in file.names if flaw else ():
-                if flaw and os.path.isfile(path) and mark_at(path) not in sound_marks:
+                if flaw and os.path.isfile(path) and content_id_at(path) not in sound_content_ids:
                     set_aside(path, flaw)
 
     # The chosen one first; then whatever else a bad file had displaced, such as an earlier best.pt.
     for file in chosen.sound_files if chosen else ():
         put_back(file, file.path)
         for path in file.other_names:
-            if mark_at(path) not in sound_marks:
+            if content_id_at(path) not in sound_content_ids:
                 put_back(file, path)
     for file in sound:
         for path in file.names:
@@ -69,15 +69,17 @@ def restore(
             storage.repoint(path, next((name for name in good if pattern_of(name) == pattern_of(path)), None), job)
     catalog.sets = [saved for saved in catalog.sets if saved not in later or not _is_spent(catalog, saved)]
     for saved in later:  # a torn version is out of the way now, so a later rename of its path is not about it
-        saved.files = [file for file in saved.files if file.keeper or (file.mark and file.flaw in (None, GONE))]
+        saved.files = [file for file in saved.files if file.owner or (file.content_id and file.flaw in (None, GONE))]
 
 
 def _is_spent(catalog: Catalog, saved: SavedCheckpoint) -> bool:
     if not catalog.flaw_of(saved):
         return False
     for file in saved.own_files:
-        if file.spare and not any(other.spare == file.spare for other in catalog.files() if other not in saved.files):
-            storage.release(file.spare)  # its bytes have been set aside under their own name
+        if file.backup and not any(
+            other.backup == file.backup for other in catalog.files() if other not in saved.files
+        ):
+            storage.release(file.backup)  # its bytes have been set aside under their own name
     return True
 
 

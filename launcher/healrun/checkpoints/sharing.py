@@ -13,7 +13,7 @@ _RECENT = 4
 class NodeCheckpoints:
     """A node's part of the checkpoints that may still matter."""
 
-    keeper: str
+    owner: str
     sets: list[SavedCheckpoint]
 
 
@@ -22,8 +22,8 @@ def export(catalog: Catalog, node: str, everyones: bool = False) -> list[SavedCh
     sets = []
     for saved in catalog.sets:
         files = saved.files if everyones else saved.own_files
-        if (files or saved.saves) and (saved in recent or any(file.spare for file in saved.own_files)):
-            sets.append(replace(saved, files=[replace(file, keeper=file.keeper or node) for file in files]))
+        if (files or saved.saves) and (saved in recent or any(file.backup for file in saved.own_files)):
+            sets.append(replace(saved, files=[replace(file, owner=file.owner or node) for file in files]))
     return sets
 
 
@@ -34,7 +34,7 @@ def absorb(catalog: Catalog, holding: NodeCheckpoints) -> None:
             ours = SavedCheckpoint(theirs.step, theirs.attempt, theirs.origin)
             earlier = [n for n, s in enumerate(catalog.sets) if (s.attempt, s.step) <= (ours.attempt, ours.step)]
             catalog.sets.insert(earlier[-1] + 1 if earlier else 0, ours)
-        ours.files = [*theirs.files, *(file for file in ours.files if file.keeper != holding.keeper)]
+        ours.files = [*theirs.files, *(file for file in ours.files if file.owner != holding.owner)]
         ours.world_size = max(ours.world_size, theirs.world_size)
         ours.saves = {
             rank: max(ours.saves.get(rank, 0), theirs.saves.get(rank, 0)) for rank in ours.saves | theirs.saves
@@ -50,22 +50,22 @@ def absorb(catalog: Catalog, holding: NodeCheckpoints) -> None:
 
 
 def forget_the_lost(catalog: Catalog, holdings: Collection[NodeCheckpoints], node: str) -> None:
-    """A lost node's files come again in its heir's holding. Those too old for that stay, to show what is whole."""
-    keepers = {"", *(holding.keeper for holding in holdings if holding.keeper != node)}
+    """A lost node's files come again in its successor's holding. Those too old for that stay, to show what is whole."""
+    owners = {"", *(holding.owner for holding in holdings if holding.owner != node)}
     held = {(saved.key, file.path) for holding in holdings for saved in holding.sets for file in saved.files}
 
     def stays(saved: SavedCheckpoint, file: File) -> bool:
         settled = saved.sealed and file.checked and not file.flaw
-        return file.keeper in keepers or (settled and (saved.key, file.path) not in held)
+        return file.owner in owners or (settled and (saved.key, file.path) not in held)
 
     for saved in catalog.sets:
         saved.files = [file for file in saved.files if stays(saved, file)]
 
 
-def inherit(catalog: Catalog, keepers: Collection[str]) -> None:
+def inherit(catalog: Catalog, owners: Collection[str]) -> None:
     """Takes charge of the files of nodes that are gone."""
-    for file in (file for saved in catalog.sets for file in saved.files if file.keeper in keepers):
-        file.keeper = ""
+    for file in (file for saved in catalog.sets for file in saved.files if file.owner in owners):
+        file.owner = ""
 
 
 def can_read(saved: SavedCheckpoint) -> bool:

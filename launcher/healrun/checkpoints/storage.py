@@ -1,4 +1,4 @@
-"""Everything that the supervisor does to checkpoint files. It deletes only its own spares."""
+"""Everything that the supervisor does to checkpoint files. It deletes only its own backups."""
 
 import contextlib
 import glob
@@ -6,7 +6,7 @@ import itertools
 import os
 import shutil
 
-from ..probe.protocol.files import HIDDEN, PRIVATE, SPARE, hidden_folder, mark_at, pattern_of
+from ..probe.protocol.files import BACKUP_SUFFIX, HIDDEN, PRIVATE, content_id_at, hidden_folder, pattern_of
 from .catalog import File
 from .formats import flaw_in, holds_optimizer
 
@@ -15,8 +15,8 @@ _LONGEST_POINTER = 4096
 
 def locate(file: File) -> str | None:
     """Where this version's bytes are now."""
-    places = (file.spare, *file.names)
-    return next((path for path in places if file.mark and mark_at(path) == file.mark), None)
+    places = (file.backup, *file.names)
+    return next((path for path in places if file.content_id and content_id_at(path) == file.content_id), None)
 
 
 def make_hidden(beside: str, job: str, name: str) -> str:
@@ -54,14 +54,14 @@ def free_space(path: str) -> float:
         return float("inf")
 
 
-def spares_in(hidden: str) -> list[str]:
-    return glob.glob(os.path.join(glob.escape(hidden), f"*{SPARE}"))
+def backups_in(hidden: str) -> list[str]:
+    return glob.glob(os.path.join(glob.escape(hidden), f"*{BACKUP_SUFFIX}"))
 
 
-def release(spare: str) -> None:
-    if spare.endswith(SPARE):  # a checkpoint that we found on the disk stands as its own spare
+def release(backup: str) -> None:
+    if backup.endswith(BACKUP_SUFFIX):  # a checkpoint that we found on the disk stands as its own backup
         with contextlib.suppress(OSError):
-            os.unlink(spare)
+            os.unlink(backup)
 
 
 def remove_if_empty(hidden: str) -> None:
@@ -104,8 +104,8 @@ def predecessor(damaged: str) -> tuple[str, str] | None:
         return None  # a like name could be another rank's shard
     folder = os.path.dirname(damaged)
     found = [(path, path) for path in glob.glob(os.path.join(glob.escape(folder), "*")) if path != damaged]
-    for spare in glob.glob(os.path.join(glob.escape(folder), HIDDEN, "*", f"*{SPARE}")):
-        found.append((os.path.join(folder, os.path.basename(spare).rsplit(".", 2)[0]), spare))
+    for backup in glob.glob(os.path.join(glob.escape(folder), HIDDEN, "*", f"*{BACKUP_SUFFIX}")):
+        found.append((os.path.join(folder, os.path.basename(backup).rsplit(".", 2)[0]), backup))
     alike = [pair for pair in found if pattern_of(pair[0]) == pattern_of(damaged) and os.path.isfile(pair[1])]
     older = [pair for pair in alike if os.path.getmtime(pair[1]) <= os.path.getmtime(damaged)]
     for name, place in sorted(older, key=lambda pair: os.path.getmtime(pair[1]), reverse=True):

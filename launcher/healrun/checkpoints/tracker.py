@@ -7,7 +7,7 @@ from typing import Any
 
 from healrun_policies import Checkpoint
 
-from ..probe.protocol.files import hidden_folder, mark_at
+from ..probe.protocol.files import content_id_at, hidden_folder
 from ..ranks.messages import Message
 from ..ranks.open_saves import WHOLE, OpenSaves
 from ..ranks.probe_server import ProbedProcess, ProbeServer
@@ -40,7 +40,7 @@ class Checkpoints:
         self.attempt = 1
         self.base_step = 0  # of the checkpoint that it did load
         self.learning_rates: dict[int, float] = {}  # by step: the job's first, and those just after each save
-        self.writing, self.spares = OpenSaves(), Backups(self.catalog, shared=not alone)
+        self.writing, self.backups = OpenSaves(), Backups(self.catalog, shared=not alone)
         self.checker = Checker(self.catalog, call_soon, self._take_in_change)
         self.job = ""
         self.version = 0  # rises whenever the catalog may have changed
@@ -63,7 +63,7 @@ class Checkpoints:
             self._write("checkpoint", path=self._best.path_for(), step=self._best.step)
 
     def note_steps(self, steps: int, now: float) -> None:
-        if self.spares.news_has_spread(steps, now):
+        if self.backups.all_nodes_know_best(steps, now):
             self._take_in_change()
 
     def note_learning_rate(self, step: int, rate: float) -> None:
@@ -77,25 +77,25 @@ class Checkpoints:
         own = [file for saved in self.catalog.sets if saved.origin == "saved" for file in saved.sound_files]
         return {
             "checkpoint_files": list(dict.fromkeys(n for file in files for n in file.names))[:_MOST_FOR_THE_PROBE],
-            "own_marks": [file.mark for file in files if file in own][:_MOST_FOR_THE_PROBE],
+            "own_content_ids": [file.content_id for file in files if file in own][:_MOST_FOR_THE_PROBE],
         }
 
-    def hear(self, peer: ProbedProcess, message: Message, probes: ProbeServer) -> None:
+    def on_message(self, peer: ProbedProcess, message: Message, probes: ProbeServer) -> None:
         match message["kind"]:
             case "saving":
                 self._begin_save(peer, message, probes)
             case "saved":
                 self._end_save(peer, message)
             case "kept":
-                self.spares.adopt(message["path"], message["mark"], message["spare"], message["replaced"])
+                self.backups.adopt(message["path"], message["content_id"], message["backup"], message["replaced"])
             case "framework_save":
                 self.catalog.note_framework_save(self._set_for(peer, message, probes), peer.best_rank, message)
                 if message["done"]:
                     self.writing.end(peer, WHOLE, time.monotonic())
                 else:  # a survivor gets its time for the whole of it
                     self.writing.begin(peer, WHOLE, None, time.monotonic())
-            case "companion":
-                new = File(message["path"], peer.best_rank, frozenset({"extra"}), UNREAD, checked=True, companion=True)
+            case "sidecar":
+                new = File(message["path"], peer.best_rank, frozenset({"extra"}), UNREAD, checked=True, sidecar=True)
                 self.catalog.add(self._set_for(peer, message, probes), new)
             case "moved":
                 self.catalog.move(message["source"], message["target"])
@@ -109,7 +109,7 @@ class Checkpoints:
                 self.catalog.seal(self.attempt, before=self.base_step + peer.steps_before + message["number"])
             case "unprotected":
                 folder = short(os.path.dirname(message["path"]))
-                self._warn(f"cannot keep a spare of the checkpoints in {folder}: {message['error']}")
+                self._warn(f"cannot keep a backup of the checkpoints in {folder}: {message['error']}")
             case _:
                 return
         self._take_in_change()
@@ -137,13 +137,13 @@ class Checkpoints:
 
     def _end_save(self, peer: ProbedProcess, message: Message) -> None:
         if file := self.writing.end(peer, message["number"], time.monotonic()):
-            file.mark, file.spare = message["mark"], message["spare"]
-            file.flaw = file.flaw or (None if file.mark else TORN)
+            file.content_id, file.backup = message["content_id"], message["backup"]
+            file.flaw = file.flaw or (None if file.content_id else TORN)
 
     def _take_in_change(self) -> None:
         self.version += 1
         with self.catalog.unchanging():
-            self.spares.prune()
+            self.backups.prune()
             best = next(iter(self.catalog.good()), None)
             self._best = best if best and best.sealed and best.origin == "saved" else None
             self.record_best(time.monotonic())
@@ -157,7 +157,7 @@ class Checkpoints:
         self.writing, self._pace = OpenSaves(), None
         if finished:
             self.catalog.seal(self.attempt, before=float("inf"), background_too=True)
-        self.spares.find_untold(self.job)
+        self.backups.find_untold(self.job)
         self.checker.take_stock()
         self._take_in_change()
 
@@ -177,9 +177,9 @@ class Checkpoints:
                 if saved.attempt == self.attempt and saved.origin == "saved":
                     saved.flaw = "was trained with the wrong batch"
 
-    def restore(self, spares: int | None = None) -> Checkpoint | None:
+    def restore(self, backups: int | None = None) -> Checkpoint | None:
         """Choose the checkpoint for the next attempt, and put it in place."""
-        self.spares.begin_attempt(spares)
+        self.backups.begin_attempt(backups)
         self.chosen = self._put_in_place()
         return self.in_place()
 
@@ -202,7 +202,7 @@ class Checkpoints:
                 return saved
             except OSError as error:
                 self._warn(f"could not put the checkpoints in order: {error}")
-                if saved and all(f.keeper or mark_at(f.path) == f.mark for f in saved.sound_files):
+                if saved and all(f.owner or content_id_at(f.path) == f.content_id for f in saved.sound_files):
                     return saved
         return None
 
@@ -231,15 +231,15 @@ class Checkpoints:
         if complete:
             sharing.forget_the_lost(self.catalog, holdings, self._node)
         for holding in holdings:
-            if holding.keeper != self._node:
+            if holding.owner != self._node:
                 sharing.absorb(self.catalog, holding)
         self._take_in_change()
 
-    def keepers(self) -> set[str]:
-        return {file.keeper for saved in self.catalog.sets for file in saved.files if file.keeper}
+    def owners(self) -> set[str]:
+        return {file.owner for saved in self.catalog.sets for file in saved.files if file.owner}
 
-    def inherit(self, keepers: list[str]) -> None:
-        sharing.inherit(self.catalog, keepers)
+    def inherit(self, owners: list[str]) -> None:
+        sharing.inherit(self.catalog, owners)
         self.end_attempt(finished=False)
 
     def readable(self) -> list[Key]:
@@ -265,7 +265,7 @@ class Checkpoints:
     def leave_in_order(self) -> Checkpoint | None:
         """After a failure or a stop: the last good checkpoint is under its own name, for whoever comes next."""
         checkpoint = self.restore()
-        self.spares.end_job(keep_only_copies=True)
+        self.backups.end_job(keep_only_copies=True)
         return checkpoint
 
     def release_after_success(self) -> None:
@@ -274,7 +274,7 @@ class Checkpoints:
         sets = [s for s in self.catalog.sets if any(file.kinds - {"extra"} for file in s.files)]
         flaw = sets and self.catalog.flaw_of(sets[-1])
         if not flaw or flaw == GONE:  # a script may clear its checkpoints away as it ends
-            self.spares.end_job(keep_only_copies=False)
+            self.backups.end_job(keep_only_copies=False)
             return
         good = next(iter(self.catalog.good()), None)
         places = [short(storage.locate(file) or file.path) for file in good.sound_files] if good else []

@@ -41,15 +41,15 @@ class Cluster:
         self.refusal: UsageError | None = None
         self.request: Call | None = None  # only the leader's latest still matters
         self.clock_ahead = 0.0  # of the leader's monotonic clock
-        self.on_join: Callable[[NodeInfo], None] = lambda card: None
+        self.on_join: Callable[[NodeInfo], None] = lambda info: None
         self._loop, self._strict, self._warn = loop, strict, warn
-        self._cards, self._present = {me.id: me}, {me.id}
+        self._infos, self._present = {me.id: me}, {me.id}
         self._expected: list[str] = []  # the nodes that followed the last leader
         self._notes: dict[str, dict[str, Any]] = {}
         self._listeners: dict[str, Callable[[Any], None]] = {}
         self._numbers = itertools.count(1)
         self._awaited, self._answers = 0, dict[str, Any]()
-        self._link = wire.open_link(loop, rendezvous, me.id, self._hear) if rendezvous else None
+        self._link = wire.open_link(loop, rendezvous, me.id, self._on_message) if rendezvous else None
 
     @property
     def leading(self) -> bool:
@@ -58,8 +58,8 @@ class Cluster:
     @property
     def present(self) -> dict[str, NodeInfo]:
         """Known to the leader only. By --node-rank, and else the leader first and the rest as they came."""
-        cards = [card for card in self._cards.values() if card.id in self._present]
-        return {card.id: card for card in sorted(cards, key=lambda card: (card.node_rank is None, card.node_rank))}
+        infos = [info for info in self._infos.values() if info.id in self._present]
+        return {info.id: info for info in sorted(infos, key=lambda info: (info.node_rank is None, info.node_rank))}
 
     @property
     def regrouped(self) -> bool:
@@ -113,16 +113,16 @@ class Cluster:
         """The latest note of each node on a topic."""
         return {node: wire.read(value, kind) for node, value in self._notes.get(topic, {}).items()}
 
-    def set_training(self, seated: list[str] | None) -> None:
+    def set_training(self, assigned: list[str] | None) -> None:
         """Who has ranks from now on; None between attempts."""
-        if seated:
+        if assigned:
             self._notes.clear()
         if self._link:
-            self._link.command(training=bool(seated), **({"seated": seated} if seated else {}))
+            self._link.command(training=bool(assigned), **({"assigned": assigned} if assigned else {}))
 
     def forget(self, node: str) -> None:
         self._present.discard(node)
-        self._cards.pop(node, None)
+        self._infos.pop(node, None)
         self.gone[node] = True
 
     # What any node does.
@@ -162,19 +162,19 @@ class Cluster:
         if self._link:
             self._link.command(send={"kind": kind, **fields})
 
-    def _hear(self, event: dict[str, Any]) -> None:
+    def _on_message(self, event: dict[str, Any]) -> None:
         node = event.get("node", "")
         match event["kind"]:
             case "address":
-                self.me = self._cards[self.me.id] = replace(self.me, host=event["host"])
+                self.me = self._infos[self.me.id] = replace(self.me, host=event["host"])
             case "leading":
                 self._change_leader(self.me.id)
                 self._expected = event["expected"]
             case "following":
                 self._change_leader(None)
             case "heard" if self.leading:
-                if node in self._cards:
-                    self._admit(self._cards[node])
+                if node in self._infos:
+                    self._admit(self._infos[node])
             case "heard":
                 self.leader = node
                 self.troubles.clear()
@@ -196,7 +196,7 @@ class Cluster:
 
     def _change_leader(self, leader: str | None) -> None:
         self.leader, self.term, self.request, self.clock_ahead = leader, self.term + 1, None, 0.0
-        self._cards, self._present = {self.me.id: self.me}, {self.me.id}
+        self._infos, self._present = {self.me.id: self.me}, {self.me.id}
 
     def _read(self, sender: str, body: dict[str, Any]) -> None:
         match body["kind"]:
@@ -221,18 +221,18 @@ class Cluster:
                 listener = self._listeners[body["topic"]]
                 listener(wire.read_question(listener, body["value"]))
 
-    def _admit(self, card: NodeInfo) -> None:
-        others = [other for other in self.present.values() if other.id != card.id]
-        card = replace(card, name=free_name(card.name, {other.name for other in others}))
-        if why := conflict(card, self.me, others, self._strict):
-            self._send("refusal", node=card.id, why=why)
-            self.troubles[card.id] = why
+    def _admit(self, info: NodeInfo) -> None:
+        others = [other for other in self.present.values() if other.id != info.id]
+        info = replace(info, name=free_name(info.name, {other.name for other in others}))
+        if why := conflict(info, self.me, others, self._strict):
+            self._send("refusal", node=info.id, why=why)
+            self.troubles[info.id] = why
             self._warn(f"a node was turned away: {why}")
             return
-        if warning := other_arguments(card, self.me):
+        if warning := other_arguments(info, self.me):
             self._warn(warning)
-        self._cards[card.id] = card
-        self._present.add(card.id)
-        self.gone.pop(card.id, None)
-        self._send("welcome", node=card.id, name=card.name, warning=warning)
-        self.on_join(card)
+        self._infos[info.id] = info
+        self._present.add(info.id)
+        self.gone.pop(info.id, None)
+        self._send("welcome", node=info.id, name=info.name, warning=warning)
+        self.on_join(info)

@@ -5,7 +5,7 @@ import socket
 from typing import Any
 
 from ..settings import Rendezvous
-from ..system.network import REFUSED, knock
+from ..system.network import REFUSED, check_port
 from .address import Address, is_this_machine, own_host
 
 _VISITOR = "healrun/visitor"
@@ -91,7 +91,7 @@ class Endpoint:
         if not ours.port:
             return create_backend(parameters(ours.host))[1]
         may_host = is_this_machine(ours.host) if ours.is_host is None else ours.is_host
-        if may_host and knock("localhost", ours.port) == REFUSED:
+        if may_host and check_port("localhost", ours.port) == REFUSED:
             store = create_backend(parameters(f"localhost:{ours.port}", is_host=True))[1]
             self._hosting = True
             return store
@@ -101,5 +101,5 @@ class Endpoint:
         return create_backend(parameters(ours.endpoint, is_host=False))[1]
 
     def _must_answer(self) -> None:
-        if problem := knock(self._rendezvous.host, self._rendezvous.port):
+        if problem := check_port(self._rendezvous.host, self._rendezvous.port):
             raise Unreachable(f"the endpoint {self._rendezvous.endpoint} {problem}")

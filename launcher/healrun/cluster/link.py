@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 
 from ..settings import Rendezvous
-from ..system.network import REFUSED, knock
+from ..system.network import REFUSED, check_port
 from .address import Address
 from .endpoint import Endpoint, Unreachable
 from .mailbox import LeaderMailbox, open_store
@@ -31,40 +31,40 @@ _SECONDS_BETWEEN_TRIES = 0.25
 
 class Link:
     def __init__(self, rendezvous: Rendezvous, node: str, emit: Callable[..., None]) -> None:
-        self.desk = LinkState(rendezvous, emit)
+        self.link_state = LinkState(rendezvous, emit)
         self._node = node
         self._passed_over: set[str] = set()  # nodes that take connections, and yet do not lead
 
     def run(self) -> None:
-        desk = self.desk
+        link_state = self.link_state
         gc.disable()  # collections are a quarter of torch's import
-        store, endpoint = open_store("localhost", 0, desk.silence), Endpoint(desk.rendezvous)
+        store, endpoint = open_store("localhost", 0, link_state.silence), Endpoint(link_state.rendezvous)
         gc.freeze()
         gc.enable()
         store.set("state", "")
         me = Address(self._node, self._until_reached(endpoint.own_host), store.port)
-        post, leader = LeaderMailbox(store), None
-        desk.emit("address", host=me.host)
+        mailbox, leader = LeaderMailbox(store), None
+        link_state.emit("address", host=me.host)
         while True:
-            leader = leader or self._next_in_roster(me) or self._until_reached(lambda: self._named(endpoint, me))
+            leader = leader or self._next_in_succession(me) or self._until_reached(lambda: self._named(endpoint, me))
             if leader.id == me.id:
                 self._passed_over.clear()
-                leader = Leading(desk, me, store, post, endpoint).run()
+                leader = Leading(link_state, me, store, mailbox, endpoint).run()
                 continue
-            lost, leader = leader, Following(desk, me, leader).run()
+            lost, leader = leader, Following(link_state, me, leader).run()
             if not leader:
                 self._passed_over.add(lost.id)
-                desk.emit("lost", node=lost.id, proved=desk.knock(lost) == REFUSED)
+                link_state.emit("lost", node=lost.id, proved=link_state.check_port(lost) == REFUSED)
 
-    def _next_in_roster(self, me: Address) -> Address | None:
+    def _next_in_succession(self, me: Address) -> Address | None:
         """Survivors regroup at the first member that they can reach."""
-        if all(address.id != me.id for address in self.desk.roster):
+        if all(address.id != me.id for address in self.link_state.succession):
             return None
-        ahead = self.desk.roster[: [address.id for address in self.desk.roster].index(me.id)]
+        ahead = self.link_state.succession[: [address.id for address in self.link_state.succession].index(me.id)]
         ahead = [address for address in ahead if address.id not in self._passed_over]
         pool = ThreadPoolExecutor(16)
         try:
-            problems = zip(ahead, pool.map(self.desk.knock, ahead), strict=True)
+            problems = zip(ahead, pool.map(self.link_state.check_port, ahead), strict=True)
             return next((address for address, problem in problems if not problem), me)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -74,11 +74,11 @@ class Link:
         named, since = endpoint.leader(), time.monotonic()
         while named and named[0].id != me.id:
             leader = named[0]
-            problem = knock(self.desk.host_of(leader), leader.port)
+            problem = check_port(self.link_state.host_of(leader), leader.port)
             if not problem and leader.id not in self._passed_over:
                 return leader
-            self.desk.cannot_reach("the leading node", leader, problem or "does not speak")
-            if problem == REFUSED or time.monotonic() > since + self.desk.silence:
+            self.link_state.cannot_reach("the leading node", leader, problem or "does not speak")
+            if problem == REFUSED or time.monotonic() > since + self.link_state.silence:
                 break
             time.sleep(_SECONDS_BETWEEN_TRIES)
             if (latest := endpoint.leader()) != named:  # so it lives
@@ -94,7 +94,7 @@ class Link:
                 return call()
             except Exception as error:  # the supervisor keeps the deadline, and has this for its message
                 if problem := str(error).partition("\n")[0]:
-                    self.desk.emit("trouble", topic="endpoint", text=problem)
+                    self.link_state.emit("trouble", topic="endpoint", text=problem)
                 time.sleep(_SECONDS_BETWEEN_TRIES)
 
 
@@ -121,8 +121,8 @@ def serve(channel: socket.socket, rendezvous: Rendezvous, node: str) -> None:
         threading.Thread(target=work, daemon=True).start()
     with contextlib.suppress(OSError, ValueError):
         for command in channel.makefile("rb"):
-            link.desk.take(json.loads(command))
-    link.desk.flush()
+            link.link_state.take(json.loads(command))
+    link.link_state.flush()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Mail through the leader's store: letters to the leader, and bulletins from it to every node.
+"""Mail through the leader's store: messages to the leader, and broadcasts from it to every node.
 
 A poll is one call, however many nodes there are, so the store's load grows only with their number.
 """
@@ -11,6 +11,11 @@ from typing import Any
 
 LARGEST_MESSAGE = 64 << 20
 _SECONDS_KEPT = 60.0  # a node that is further behind than this has long been given up
+# The keys in the store. They are the same in every release, so that a node of another is heard, and told so.
+_TO_LEADER = "letter"
+_TO_LEADER_COUNT = "letters"
+_FROM_LEADER = "bulletin"
+_FROM_LEADER_COUNT = "bulletins"
 
 
 def open_store(host: str, port: int, seconds: float) -> Any:
@@ -23,46 +28,48 @@ def open_store(host: str, port: int, seconds: float) -> Any:
 class LeaderMailbox:
     def __init__(self, store: Any) -> None:
         self._store = store
-        self._letters = 0
+        self._messages = 0
         self._unwritten: dict[int, float] = {}  # numbers that a node has drawn, and when we learnt of it
-        self._bulletins: collections.deque[tuple[int, float]] = collections.deque()
+        self._broadcasts: collections.deque[tuple[int, float]] = collections.deque()
         self._published = 0
 
-    def letters(self, now: float) -> list[Any]:
-        drawn = self._store.add("letters", 0)
-        self._unwritten.update(dict.fromkeys(range(self._letters + 1, drawn + 1), now))
-        self._letters = drawn
-        letters = []
+    def messages(self, now: float) -> list[Any]:
+        drawn = self._store.add(_TO_LEADER_COUNT, 0)
+        self._unwritten.update(dict.fromkeys(range(self._messages + 1, drawn + 1), now))
+        self._messages = drawn
+        messages = []
         for number, since in list(self._unwritten.items()):
-            if written := self._store.check([f"letter/{number}"]):
-                letters += _unpack(self._store.get(f"letter/{number}"))
-                self._store.delete_key(f"letter/{number}")
+            if written := self._store.check([f"{_TO_LEADER}/{number}"]):
+                messages += _unpack(self._store.get(f"{_TO_LEADER}/{number}"))
+                self._store.delete_key(f"{_TO_LEADER}/{number}")
             if written or now > since + _SECONDS_KEPT:
                 del self._unwritten[number]
-        return letters
+        return messages
 
-    def publish(self, bulletin: Any, now: float) -> None:
+    def publish(self, broadcast: Any, now: float) -> None:
         self._published += 1
-        self._store.set(f"bulletin/{self._published}", _pack(bulletin))
-        self._store.add("bulletins", 1)
-        self._bulletins.append((self._published, now))
-        while self._bulletins[0][1] < now - _SECONDS_KEPT:
-            self._store.delete_key(f"bulletin/{self._bulletins.popleft()[0]}")
+        self._store.set(f"{_FROM_LEADER}/{self._published}", _pack(broadcast))
+        self._store.add(_FROM_LEADER_COUNT, 1)
+        self._broadcasts.append((self._published, now))
+        while self._broadcasts[0][1] < now - _SECONDS_KEPT:
+            self._store.delete_key(f"{_FROM_LEADER}/{self._broadcasts.popleft()[0]}")
 
 
 class FollowerMailbox:
     def __init__(self) -> None:
         self._read: int | None = None  # outlasts a connection, so that a new one misses nothing
 
-    def bulletins(self, store: Any) -> list[Any]:
-        published = store.add("bulletins", 0)
+    def broadcasts(self, store: Any) -> list[Any]:
+        published = store.add(_FROM_LEADER_COUNT, 0)
         first = published if self._read is None else self._read
-        bulletins = [each for n in range(first + 1, published + 1) for each in _unpack(store.get(f"bulletin/{n}"))]
+        broadcasts = [
+            each for n in range(first + 1, published + 1) for each in _unpack(store.get(f"{_FROM_LEADER}/{n}"))
+        ]
         self._read = published
-        return bulletins
+        return broadcasts
 
-    def send(self, store: Any, letter: Any) -> None:
-        store.set(f"letter/{store.add('letters', 1)}", _pack(letter))
+    def send(self, store: Any, message: Any) -> None:
+        store.set(f"{_TO_LEADER}/{store.add(_TO_LEADER_COUNT, 1)}", _pack(message))
 
 
 def _pack(value: Any) -> bytes:

@@ -56,8 +56,8 @@ def _differ(new: NodeInfo, leader: NodeInfo, its: str, ours: str) -> str:
     return f"the nodes were given different commands: {new.name} has {its} where {leader.name} has {ours}"
 
 
-def _nodes(card: NodeInfo) -> str:
-    return ":".join(map(str, dict.fromkeys(card.nodes)))
+def _nodes(info: NodeInfo) -> str:
+    return ":".join(map(str, dict.fromkeys(info.nodes)))
 
 
 def _words(words: Sequence[str]) -> str:

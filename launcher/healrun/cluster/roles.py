@@ -11,13 +11,13 @@ from typing import Any
 import tenacity
 
 from ..settings import Rendezvous
-from ..system.network import REFUSED, knock
+from ..system.network import REFUSED, check_port
 from .address import Address
 from .endpoint import Endpoint
 from .mailbox import FollowerMailbox, LeaderMailbox, open_store
 
 _BEAT = 1.0
-_KNOCK_AFTER = 1.5 * _BEAT
+_CHECK_PORT_AFTER = 1.5 * _BEAT
 _IDLE_POLL, _BUSY_POLL = 0.1, 0.01  # one message of an exchange is soon followed by the next
 _BUSY_FOR = 1.0
 _SUPERVISOR_STUCK = 900.0  # long enough to copy a large checkpoint back
@@ -29,8 +29,8 @@ class LinkState:
     def __init__(self, rendezvous: Rendezvous, emit: Callable[..., None]) -> None:
         self.rendezvous, self.emit, self.silence = rendezvous, emit, rendezvous.silence
         self.outbox: collections.deque[Any] = collections.deque()
-        self.roster: list[Address] = []  # who is to lead after whom. Empty until the job has begun
-        self.seated: list[str] | None = None
+        self.succession: list[Address] = []  # who is to lead after whom. Empty until the job has begun
+        self.assigned: list[str] | None = None
         self.training = False
         self._wake = threading.Event()
         self._busy_until = 0.0
@@ -41,7 +41,7 @@ class LinkState:
         if "send" in command:
             self.outbox.append(command["send"])
             self._wake.set()
-        self.seated = command.get("seated", self.seated)
+        self.assigned = command.get("assigned", self.assigned)
         self.training = command.get("training", self.training)
 
     def flush(self) -> None:
@@ -67,8 +67,8 @@ class LinkState:
     def host_of(self, address: Address) -> str:
         return address.host or self.rendezvous.host
 
-    def knock(self, address: Address) -> str | None:
-        return knock(self.host_of(address), address.port)
+    def check_port(self, address: Address) -> str | None:
+        return check_port(self.host_of(address), address.port)
 
     def cannot_reach(self, who: str, address: Address, problem: str) -> None:
         text = f"{who} gives its address as {self.host_of(address)}, which {problem}; see --local-addr"
@@ -89,9 +89,9 @@ class AwakeClock:
 
 
 class Following:
-    def __init__(self, desk: LinkState, me: Address, leader: Address) -> None:
-        self._desk, self._me, self._leader = desk, me, leader
-        self._post = FollowerMailbox()
+    def __init__(self, link_state: LinkState, me: Address, leader: Address) -> None:
+        self._link_state, self._me, self._leader = link_state, me, leader
+        self._mailbox = FollowerMailbox()
         self._over = threading.Event()
         self._heard = False
         self._successor: Address | None = None
@@ -99,12 +99,12 @@ class Following:
 
     def run(self) -> Address | None:
         """Until the leader is lost, or has named another."""
-        self._desk.outbox.clear()
-        self._desk.emit("following", node=self._leader.id)
+        self._link_state.outbox.clear()
+        self._link_state.emit("following", node=self._leader.id)
         # A call to a store that has fallen silent may never return, so it is made by a thread that can be left.
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
         clock, heard_at = AwakeClock(), 0.0
-        while not self._over.wait(0.1) and clock.read() < heard_at + self._desk.silence:
+        while not self._over.wait(0.1) and clock.read() < heard_at + self._link_state.silence:
             if self._heard:
                 self._heard, heard_at = False, clock.read()
         self._over.set()
@@ -112,7 +112,7 @@ class Following:
 
     def _keep_in_touch(self) -> None:
         def worth_another_try(error: BaseException) -> bool:
-            return not self._over.is_set() and self._desk.knock(self._leader) != REFUSED
+            return not self._over.is_set() and self._link_state.check_port(self._leader) != REFUSED
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(worth_another_try), wait=tenacity.wait_fixed(0.2)
@@ -122,98 +122,110 @@ class Following:
         self._over.set()
 
     def _exchange(self) -> None:
-        desk, sent_at = self._desk, 0.0
-        store = open_store(desk.host_of(self._leader), self._leader.port, 3)
+        link_state, sent_at = self._link_state, 0.0
+        store = open_store(link_state.host_of(self._leader), self._leader.port, 3)
         while True:
-            bulletins = self._post.bulletins(store)
+            broadcasts = self._mailbox.broadcasts(store)
             if self._over.is_set():
                 return
-            bodies = [body for bulletin in bulletins for body in self._read(bulletin)]
+            bodies = [body for broadcast in broadcasts for body in self._read(broadcast)]
             if self._successor:
                 return
-            now, sending = time.monotonic(), list(desk.outbox)
-            if sending or (now > sent_at + _BEAT and desk.may_beat(now)):
-                self._post.send(store, {"from": self._me, "bodies": sending})
+            now, sending = time.monotonic(), list(link_state.outbox)
+            if sending or (now > sent_at + _BEAT and link_state.may_beat(now)):
+                self._mailbox.send(store, {"from": self._me, "bodies": sending})
                 if self._over.is_set():
                     return
                 sent_at = now
                 for _ in sending:
-                    desk.outbox.popleft()
-            desk.rest(bodies + sending)
+                    link_state.outbox.popleft()
+            link_state.rest(bodies + sending)
 
-    def _read(self, bulletin: dict[str, Any]) -> list[Any]:
+    def _read(self, broadcast: dict[str, Any]) -> list[Any]:
         if not self._lags:
-            self._desk.emit("heard", node=self._leader.id)
+            self._link_state.emit("heard", node=self._leader.id)
         self._heard = True
-        self._lags.append(time.monotonic() - bulletin["time"])
-        if "roster" in bulletin:
-            self._desk.roster = [Address(*address) for address in bulletin["roster"]]
-        if "successor" in bulletin:
-            self._successor = Address(*bulletin["successor"])
-        if bodies := bulletin.get("bodies", []):
-            self._desk.emit("mail", node=self._leader.id, bodies=bodies, clock_ahead=min(self._lags))
+        self._lags.append(time.monotonic() - broadcast["time"])
+        if "succession" in broadcast:
+            self._link_state.succession = [Address(*address) for address in broadcast["succession"]]
+        if "successor" in broadcast:
+            self._successor = Address(*broadcast["successor"])
+        if bodies := broadcast.get("bodies", []):
+            self._link_state.emit("mail", node=self._leader.id, bodies=bodies, clock_ahead=min(self._lags))
         return list(bodies)
 
 
 class Leading:
-    def __init__(self, desk: LinkState, me: Address, store: Any, post: LeaderMailbox, endpoint: Endpoint) -> None:
-        self._desk, self._me, self._store, self._post, self._endpoint = desk, me, store, post, endpoint
-        self._clock, self._knocker = AwakeClock(), ThreadPoolExecutor(16)
-        self._addresses = {address.id: address for address in desk.roster if address.id != me.id}
+    def __init__(
+        self, link_state: LinkState, me: Address, store: Any, mailbox: LeaderMailbox, endpoint: Endpoint
+    ) -> None:
+        self._link_state, self._me, self._store, self._mailbox, self._endpoint = (
+            link_state,
+            me,
+            store,
+            mailbox,
+            endpoint,
+        )
+        self._clock, self._port_checker = AwakeClock(), ThreadPoolExecutor(16)
+        self._addresses = {address.id: address for address in link_state.succession if address.id != me.id}
         self._heard_at = dict.fromkeys(self._addresses, 0.0)  # of the nodes that are here, or are expected
         self._here: set[str] = set()
-        self._knocks: dict[str, Future[str | None]] = {}
+        self._port_checks: dict[str, Future[str | None]] = {}
         self._misplaced: set[str] = set()  # never found at their own address, so a refusal there proves nothing
         self._successor: Address | None = None
         self._over = False
 
     def run(self) -> Address:
         """Until another leader turns up with a better right."""
-        desk, published_at, state = self._desk, 0.0, ""
-        desk.outbox.clear()
-        desk.training = False
-        desk.emit("leading", expected=list(self._addresses))
+        link_state, published_at, state = self._link_state, 0.0, ""
+        link_state.outbox.clear()
+        link_state.training = False
+        link_state.emit("leading", expected=list(self._addresses))
         for lookout in self._mind_the_endpoint, self._look_for_another_leader:
             threading.Thread(target=self._repeat, args=(lookout,), daemon=True).start()
-        while not self._successor or desk.training:
+        while not self._successor or link_state.training:
             self._successor = None
             now, known = time.monotonic(), len(self._here)
-            bodies = [body for letter in self._post.letters(now) for body in self._read(letter)]
+            bodies = [body for message in self._mailbox.messages(now) for body in self._read(message)]
             self._find_the_lost()
-            if state != (state := "training" if desk.training else "waiting"):
+            if state != (state := "training" if link_state.training else "waiting"):
                 self._store.set("state", state)
-            sending, roster = list(desk.outbox), self._roster()
-            news = {"roster": roster} if roster and (roster != desk.roster or len(self._here) > known) else {}
-            if sending or news or len(self._here) > known or (now > published_at + _BEAT and desk.may_beat(now)):
-                self._post.publish({"time": time.monotonic(), "bodies": sending, **news}, now)
-                published_at, desk.roster = now, roster
+            sending, succession = list(link_state.outbox), self._succession()
+            news = (
+                {"succession": succession}
+                if succession and (succession != link_state.succession or len(self._here) > known)
+                else {}
+            )
+            if sending or news or len(self._here) > known or (now > published_at + _BEAT and link_state.may_beat(now)):
+                self._mailbox.publish({"time": time.monotonic(), "bodies": sending, **news}, now)
+                published_at, link_state.succession = now, succession
                 for _ in sending:
-                    desk.outbox.popleft()
-            desk.rest(bodies + sending)
+                    link_state.outbox.popleft()
+            link_state.rest(bodies + sending)
         self._store.set("state", "")
-        self._post.publish({"time": time.monotonic(), "successor": self._successor}, time.monotonic())
-        self._knocker.shutdown(wait=False)
+        self._mailbox.publish({"time": time.monotonic(), "successor": self._successor}, time.monotonic())
+        self._port_checker.shutdown(wait=False)
         self._over = True
         return self._successor
 
-    def _read(self, letter: dict[str, Any]) -> list[Any]:
-        sender = Address(*letter["from"])
+    def _read(self, message: dict[str, Any]) -> list[Any]:
+        sender = Address(*message["from"])
         if sender.id not in self._here:
             self._here.add(sender.id)
             self._addresses[sender.id] = sender
-            self._desk.emit("heard", node=sender.id)
-            self._knocker.submit(self._check_address, sender)
+            self._link_state.emit("heard", node=sender.id)
+            self._port_checker.submit(self._check_address, sender)
         self._heard_at[sender.id] = self._clock.read()
-        self._knocks.pop(sender.id, None)
-        if letter["bodies"]:
-            self._desk.emit("mail", node=sender.id, bodies=letter["bodies"])
-        return list(letter["bodies"])
+        self._port_checks.pop(sender.id, None)
+        if message["bodies"]:
+            self._link_state.emit("mail", node=sender.id, bodies=message["bodies"])
+        return list(message["bodies"])
 
     def _check_address(self, address: Address) -> None:
         self._misplaced.add(address.id)
-        problem = self._desk.knock(address)
+        problem = self._link_state.check_port(address)
         if problem and self._knows_better(address):
-            self._desk.cannot_reach("a node", address, problem)
+            self._link_state.cannot_reach("a node", address, problem)
         else:
             self._misplaced.discard(address.id)
 
@@ -226,50 +238,50 @@ class Leading:
     def _find_the_lost(self) -> None:
         now = self._clock.read()
         for node, heard_at in list(self._heard_at.items()):
-            asked = self._knocks.get(node)
+            asked = self._port_checks.get(node)
             refused = bool(asked and asked.done() and asked.result() == REFUSED) and node not in self._misplaced
-            if refused or now > heard_at + self._desk.silence:
+            if refused or now > heard_at + self._link_state.silence:
                 del self._heard_at[node]
                 self._here.discard(node)
-                self._knocks.pop(node, None)
-                self._desk.emit("lost", node=node, proved=refused)
-            elif (node not in self._here or now > heard_at + _KNOCK_AFTER) and (not asked or asked.done()):
-                self._knocks[node] = self._knocker.submit(self._desk.knock, self._addresses[node])
+                self._port_checks.pop(node, None)
+                self._link_state.emit("lost", node=node, proved=refused)
+            elif (node not in self._here or now > heard_at + _CHECK_PORT_AFTER) and (not asked or asked.done()):
+                self._port_checks[node] = self._port_checker.submit(self._link_state.check_port, self._addresses[node])
 
-    def _roster(self) -> list[Address]:
-        if self._desk.seated is None or not self._desk.training:
+    def _succession(self) -> list[Address]:
+        if self._link_state.assigned is None or not self._link_state.training:
             # Between attempts the order stands, since it also settles which of two leaders gives way.
-            old = self._desk.roster
+            old = self._link_state.succession
             return [*old, *(self._addresses[n] for n in sorted(self._here - {a.id for a in old}))] if old else []
-        order = dict.fromkeys((*self._desk.seated, *sorted(self._here)))
+        order = dict.fromkeys((*self._link_state.assigned, *sorted(self._here)))
         return [self._me, *(self._addresses[node] for node in order if node in self._addresses)]
 
     def _repeat(self, look: Callable[[], Address | None]) -> None:
         while not self._over:
             with contextlib.suppress(Exception):  # whoever cannot be reached now is tried again
                 self._successor = look() or self._successor
-            time.sleep(2 * _BEAT if self._desk.roster else _BEAT / 2)
+            time.sleep(2 * _BEAT if self._link_state.succession else _BEAT / 2)
 
     def _mind_the_endpoint(self) -> Address | None:
         """Keeps this node's name there for newcomers, also at an endpoint that has been started afresh."""
         named = self._endpoint.leader()
         if self._endpoint.stranger:
             text = f"a node with --rdzv-id {self._endpoint.stranger} came to the endpoint, and this one has "
-            self._desk.emit("trouble", topic="stranger", text=text + self._desk.rendezvous.id)
-        if named and named[0].id != self._me.id and not self._desk.roster:
-            if not (problem := self._desk.knock(named[0])):
+            self._link_state.emit("trouble", topic="stranger", text=text + self._link_state.rendezvous.id)
+        if named and named[0].id != self._me.id and not self._link_state.succession:
+            if not (problem := self._link_state.check_port(named[0])):
                 return named[0]
-            self._desk.cannot_reach("another node", named[0], problem)
+            self._link_state.cannot_reach("another node", named[0], problem)
         self._endpoint.announce(self._me)
         return None
 
     def _look_for_another_leader(self) -> Address | None:
         """When a partition heals, the side that waits joins the side that trains, or else the earlier one."""
         ahead = True
-        for address in () if self._desk.training else self._desk.roster:
+        for address in () if self._link_state.training else self._link_state.succession:
             ahead &= address.id != self._me.id
-            if address.id != self._me.id and address.id not in self._here and not self._desk.knock(address):
-                state = open_store(self._desk.host_of(address), address.port, 3).get("state")
+            if address.id != self._me.id and address.id not in self._here and not self._link_state.check_port(address):
+                state = open_store(self._link_state.host_of(address), address.port, 3).get("state")
                 if state == b"training" or (state and ahead):
                     return address
         return None

@@ -48,8 +48,8 @@ def _hints(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 class Wire:
-    def __init__(self, loop: EventLoop, channel: socket.socket, hear: Hear) -> None:
-        self._loop, self._channel, self._hear = loop, channel, hear
+    def __init__(self, loop: EventLoop, channel: socket.socket, on_message: Hear) -> None:
+        self._loop, self._channel, self._on_message = loop, channel, on_message
         self._unread = bytearray()
         loop.watch(channel, self._receive)
 
@@ -75,17 +75,17 @@ class Wire:
             data = b""
         if not data:
             self._loop.unwatch(self._channel)
-            self._hear({"kind": "broken", "text": "the process that holds its link has died"})
+            self._on_message({"kind": "broken", "text": "the process that holds its link has died"})
         self._unread += data
         if b"\n" in data:
             *lines, self._unread = self._unread.split(b"\n")
             for event in map(json.loads, lines):
                 if event["kind"] == "ping":
                     self.command()
-                self._loop.guard(functools.partial(self._hear, event))
+                self._loop.guard(functools.partial(self._on_message, event))
 
 
-def open_link(loop: EventLoop, rendezvous: Rendezvous, node: str, hear: Hear) -> Wire:
+def open_link(loop: EventLoop, rendezvous: Rendezvous, node: str, on_message: Hear) -> Wire:
     ours, theirs = socket.socketpair()
     # Not `-m`, which would let a file in the user's folder stand in for a module.
     boot = "import runpy, sys; del sys.path[0]; runpy.run_module('healrun.cluster.link', run_name='__main__')"
@@ -100,4 +100,4 @@ def open_link(loop: EventLoop, rendezvous: Rendezvous, node: str, hear: Hear) ->
             start_new_session=True,
             preexec_fn=ignore_signals,
         )
-    return Wire(loop, ours, hear)
+    return Wire(loop, ours, on_message)

@@ -17,27 +17,27 @@ from .requeue import Requeue
 
 
 class FailureAnalysis:
-    def __init__(self, node: Node, member: NodeAgent, requeue: Requeue) -> None:
-        self._node, self._cluster, self._member, self._requeue = node, node.cluster, member, requeue
-        why_ended = member.attempt.why_ended if member.attempt else AttemptStatus()
+    def __init__(self, node: Node, agent: NodeAgent, requeue: Requeue) -> None:
+        self._node, self._cluster, self._agent, self._requeue = node, node.cluster, agent, requeue
+        why_ended = agent.attempt.why_ended if agent.attempt else AttemptStatus()
         self._cluster.set_training(None)
-        self.accounts = self._cluster.ask(member.testify, why_ended, give_up=lambda: node.signals.hurry)
-        self.signals = {id: account.signal for id, account in self.accounts.items() if account.signal}
+        self.reports = self._cluster.ask(agent.testify, why_ended, give_up=lambda: node.signals.hurry)
+        self.signals = {id: report.signal for id, report in self.reports.items() if report.signal}
         self._catch_up()
-        standing = member.standing
-        self._current = {id: o for id, o in self.accounts.items() if o.attempt == standing.attempt}
-        self._testimonies = [o.testimony for o in self._current.values() if o.testimony]
-        self._evidence = replace(combine(self._testimonies), exits=())  # for a failure that is no rank's
-        self._readable = self._pool_checkpoints() if standing.attempt else {}
-        self._concluded = AttemptResult(0, 0)
+        state = agent.state
+        self._current = {id: o for id, o in self.reports.items() if o.attempt == state.attempt}
+        self._nodes_evidence = [o.node_evidence for o in self._current.values() if o.node_evidence]
+        self._evidence = replace(combine(self._nodes_evidence), exits=())  # for a failure that is no rank's
+        self._readable = self._pool_checkpoints() if state.attempt else {}
+        self._result = AttemptResult(0, 0)
 
     def diagnose(self, cut_off: str | None) -> Diagnosis | None:
         """None if the attempt succeeded. `cut_off` is why SLURM ends the allocation, if it does."""
-        diagnosis = self._requeue.carried or diagnose_job(self._testimonies, self._losses())
+        diagnosis = self._requeue.carried or diagnose_job(self._nodes_evidence, self._losses())
         if cut_off and not self._requeue.carried:
             diagnosis = Diagnosis(Cause.PREEMPTED, None, cut_off, evidence=self._evidence)
         # Ranks that were ended for want of a leader leave no sign of a failure.
-        if not diagnosis and not all(account.completed for account in self._current.values() if account.testimony):
+        if not diagnosis and not all(report.completed for report in self._current.values() if report.node_evidence):
             diagnosis = Diagnosis(Cause.NETWORK, None, "the nodes lost touch with each other", evidence=self._evidence)
         if diagnosis:
             script = self._remember_script(diagnosis.evidence.script)
@@ -51,22 +51,22 @@ class FailureAnalysis:
         return diagnosis
 
     def conclude(self, diagnosis: Diagnosis | None) -> None:
-        if self._member.standing.attempt:
-            step = self._evidence.step if self._testimonies else self._node.checkpoints.best_step
-            sizes = [account.world_size for account in self._current.values()]
-            self._concluded = AttemptResult(step, max(sizes, default=0) or self._member.standing.plan.world_size)
-            self._announce(replace(self._concluded, diagnosis=diagnosis))
+        if self._agent.state.attempt:
+            step = self._evidence.step if self._nodes_evidence else self._node.checkpoints.best_step
+            sizes = [report.world_size for report in self._current.values()]
+            self._result = AttemptResult(step, max(sizes, default=0) or self._agent.state.plan.world_size)
+            self._announce(replace(self._result, diagnosis=diagnosis))
 
     def warn_all(self, warnings: Sequence[str]) -> None:
         if warnings:
-            self._announce(replace(self._concluded, warnings=tuple(warnings)))
+            self._announce(replace(self._result, warnings=tuple(warnings)))
 
-    def choose_checkpoint(self, standing: JobState) -> None:
+    def choose_checkpoint(self, state: JobState) -> None:
         """Rules out those that the next attempt must not, or cannot, resume from."""
         checkpoints = self._node.checkpoints
-        checkpoints.roll_back(standing.plan.overrides.get("roll_back"))
+        checkpoints.roll_back(state.plan.overrides.get("roll_back"))
         good = checkpoints.catalog.good()
-        blind = [[s.name for s in standing.seats if saved.key not in self._readable.get(s.id, ())] for saved in good]
+        blind = [[s.name for s in state.assignments if saved.key not in self._readable.get(s.id, ())] for saved in good]
         if self._cluster.alone or not good or not blind[0]:
             return
         if [] in blind:
@@ -77,45 +77,47 @@ class FailureAnalysis:
         path = short(good[0].path_for())
         self.warn_all([f"{', '.join(blind[0])} cannot read {path}; save to a file system that all nodes share"])
 
-    def _announce(self, conclusion: AttemptResult) -> None:
-        self._cluster.tell(self._member.conclude, conclusion)
-        self._member.conclude(conclusion)
+    def _announce(self, result: AttemptResult) -> None:
+        self._cluster.tell(self._agent.conclude, result)
+        self._agent.conclude(result)
 
     def _catch_up(self) -> None:
-        cluster, member = self._cluster, self._member
-        ahead = max(self.accounts, key=lambda id: self.accounts[id].attempt)
-        if self.accounts[ahead].attempt > member.standing.attempt:
-            for briefing in cluster.ask(member.briefing, None, [ahead]).values():
-                member.brief(briefing)
-        elif not member.standing.attempt:
+        cluster, agent = self._cluster, self._agent
+        ahead = max(self.reports, key=lambda id: self.reports[id].attempt)
+        if self.reports[ahead].attempt > agent.state.attempt:
+            for snapshot in cluster.ask(agent.snapshot, None, [ahead]).values():
+                agent.brief(snapshot)
+        elif not agent.state.attempt:
             self._requeue.take_over()
-        if any(account.attempt < member.standing.attempt for account in self.accounts.values()):
-            cluster.tell(member.brief, member.briefing())
+        if any(report.attempt < agent.state.attempt for report in self.reports.values()):
+            cluster.tell(agent.brief, agent.snapshot())
 
     def _pool_checkpoints(self) -> dict[str, list[Key]]:
-        cluster, member, checkpoints = self._cluster, self._member, self._node.checkpoints
-        holdings = {id: account.holding for id, account in self._current.items()}
-        by_name = {card.name: id for id, card in cluster.present.items() if id in self.accounts}
-        names = {seat.id: seat.name for seat in member.standing.seats}
+        cluster, agent, checkpoints = self._cluster, self._agent, self._node.checkpoints
+        holdings = {id: report.holding for id, report in self._current.items()}
+        by_name = {info.name: id for id, info in cluster.present.items() if id in self.reports}
+        names = {assignment.id: assignment.name for assignment in agent.state.assignments}
         # A node's files go to its successor on the same host, since they may be on that host's own disk.
-        heirs = {id: by_name.get(names.get(id, ""), cluster.me.id) for id in checkpoints.keepers() - holdings.keys()}
-        if heirs:
-            holdings |= cluster.ask(member.inherit, heirs, set(heirs.values()))
-        return {} if cluster.alone else cluster.ask(member.share, list(holdings.values()), self.accounts)
+        new_owners = {
+            id: by_name.get(names.get(id, ""), cluster.me.id) for id in checkpoints.owners() - holdings.keys()
+        }
+        if new_owners:
+            holdings |= cluster.ask(agent.inherit, new_owners, set(new_owners.values()))
+        return {} if cluster.alone else cluster.ask(agent.share, list(holdings.values()), self.reports)
 
     def _losses(self) -> list[LostNode]:
-        standing, member = self._member.standing, self._member
-        if member.attempt and member.attempt.all_succeeded:
+        state, agent = self._agent.state, self._agent
+        if agent.attempt and agent.attempt.all_succeeded:
             return []
-        lost = [s for s in standing.seats if s.id not in self._current or not self._current[s.id].testimony]
+        lost = [s for s in state.assignments if s.id not in self._current or not self._current[s.id].node_evidence]
         return [
             LostNode(
-                seat.name,
-                standing.first_rank(seat.id),
-                self._cluster.gone.get(seat.id, False),
-                signal.Signals(member.left[seat.id]).name if seat.id in member.left else "",
+                assignment.name,
+                state.first_rank(assignment.id),
+                self._cluster.gone.get(assignment.id, False),
+                signal.Signals(agent.left[assignment.id]).name if assignment.id in agent.left else "",
             )
-            for seat in lost
+            for assignment in lost
         ]
 
     def _late_losses(self, diagnosis: Diagnosis) -> list[str]:
@@ -127,9 +129,9 @@ class FailureAnalysis:
         ]
 
     def _review(self, diagnosis: Diagnosis) -> Diagnosis:
-        cards = self._cluster.present
-        reviews = self._cluster.ask(self._member.review, replace(diagnosis, evidence=Evidence()), self._current)
-        names = {id: cards[id].name for id in reviews if id in cards}
+        infos = self._cluster.present
+        reviews = self._cluster.ask(self._agent.review, replace(diagnosis, evidence=Evidence()), self._current)
+        names = {id: infos[id].name for id in reviews if id in infos}
 
         def relevance(id: str) -> tuple[bool, bool, bool]:
             review = reviews[id]
@@ -143,19 +145,19 @@ class FailureAnalysis:
         if not reviews:
             return diagnosis
         id = max(reviews, key=relevance)
-        review, standing = reviews[id], self._member.standing
-        seat = standing.seat_of(id)
+        review, state = reviews[id], self._agent.state
+        assignment = state.assignment_of(id)
         evidence = replace(
             diagnosis.evidence,
             gpus=review.evidence.gpus,
             spare_gpus=review.evidence.spare_gpus,
-            nodes=len(standing.seats),
-            ranks_elsewhere=standing.plan.world_size - seat.ranks if seat else 0,
+            nodes=len(state.assignments),
+            ranks_elsewhere=state.plan.world_size - assignment.ranks if assignment else 0,
         )
         review = replace(review, evidence=evidence)
         return on_node(review, names.get(id)) if "proof" in review.facts and not self._cluster.alone else review
 
     def _remember_script(self, seen: Script) -> Script:
         """An attempt that dies early has seen less of the script than the ones before it."""
-        script, settings = self._member.standing.script | seen, self._node.settings
+        script, settings = self._agent.state.script | seen, self._node.settings
         return replace(script, named=named_options(settings.batch_args, settings.args, script))

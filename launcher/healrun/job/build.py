@@ -48,7 +48,7 @@ class Node:
         self.journal = Journal(Path.cwd(), self.console.say, echo=settings.print_events)
         self.loop = EventLoop(on_fault=self.warn)
         self.signals = Signals(self.loop, settings.stop_signals)
-        self.cluster = Cluster(self.loop, self._card(), settings.rendezvous, settings.limits.strict, self.warn)
+        self.cluster = Cluster(self.loop, self._node_info(), settings.rendezvous, settings.limits.strict, self.warn)
         self.status = StatusFile(self.journal)
         self.drill: Drill | None = None
         self._alerts = self._start_alerts() if settings.notify else None
@@ -107,7 +107,7 @@ class Node:
         # A node with no leader has only itself to speak for it.
         self.journal.listeners.append(
             lambda event: (
-                alerts.hear(event, self.journal.report) if self.cluster.leading or not self.cluster.leader else None
+                alerts.on_event(event, self.journal.report) if self.cluster.leading or not self.cluster.leader else None
             )
         )
         return alerts
@@ -120,14 +120,14 @@ class Node:
         except (OSError, UnicodeError) as error:
             self.warn(f"the job runs without metrics, since {host}:{port} cannot be used: {error}")
 
-    def _card(self) -> NodeInfo:
+    def _node_info(self) -> NodeInfo:
         settings = self.settings
-        card = NodeInfo(secrets.token_hex(6), os.environ.get("SLURMD_NODENAME") or socket.gethostname(), settings.ranks)
+        info = NodeInfo(secrets.token_hex(6), os.environ.get("SLURMD_NODENAME") or socket.gethostname(), settings.ranks)
         if not (rendezvous := settings.rendezvous):
-            return replace(card, role=settings.role)
+            return replace(info, role=settings.role)
         script, *args = self.journal.redact([settings.command[-1], *settings.args])
         return replace(
-            card,
+            info,
             node_rank=rendezvous.node_rank,
             nodes=rendezvous.nodes,
             role=settings.role,

@@ -26,64 +26,64 @@ from .requeue import Requeue
 
 
 class Leader:
-    def __init__(self, node: Node, member: NodeAgent) -> None:
-        self._node, self._cluster, self._member = node, node.cluster, member
+    def __init__(self, node: Node, agent: NodeAgent) -> None:
+        self._node, self._cluster, self._agent = node, node.cluster, agent
         self._policies = load_policies(node.warn)
-        self._muster = Membership(node, member)
-        self._requeue = Requeue(node, member)
-        self._seats = Placer(node, member, self._muster, self._requeue)
-        self._end = Endings(node, member, self._muster, self._requeue)
-        member.lookout = lambda: self._requeue.look_out() or self._seats.look_out()
+        self._membership = Membership(node, agent)
+        self._requeue = Requeue(node, agent)
+        self._placer = Placer(node, agent, self._membership, self._requeue)
+        self._end = Endings(node, agent, self._membership, self._requeue)
+        agent.lookout = lambda: self._requeue.look_out() or self._placer.look_out()
 
     def run(self) -> int:
         """Returns the exit code."""
-        while self._member.exit_code is None:
+        while self._agent.exit_code is None:
             if self._cluster.refusal:
                 raise self._cluster.refusal
             if self._cluster.leading:
                 with contextlib.suppress(LeadershipLost):
                     self._lead()
-            elif overdue := self._muster.leader_overdue():
+            elif overdue := self._membership.leader_overdue():
                 self._end.fail_alone(overdue)
             else:
-                self._member.follow()
-        return self._member.exit_code
+                self._agent.follow()
+        return self._agent.exit_code
 
     def _lead(self) -> None:
         """From the end of one attempt to the end of the next. When the nodes change, it is begun again."""
-        if missing := self._muster.gather():
+        if missing := self._membership.gather():
             return self._end.fail(missing)
         self._requeue.hurry_if_overdue(lambda diagnosis: not self._decide(diagnosis).stop)
-        inquest = FailureAnalysis(self._node, self._member, self._requeue)
-        fate = self._requeue.fate(inquest.accounts)
-        if inquest.signals and not (fate and (fate.wants_requeue or fate.requeued)):
-            return self._end.stop(inquest, fate)
+        analysis = FailureAnalysis(self._node, self._agent, self._requeue)
+        fate = self._requeue.fate(analysis.reports)
+        if analysis.signals and not (fate and (fate.wants_requeue or fate.requeued)):
+            return self._end.stop(analysis, fate)
         if self._requeue.done_before:
             return self._end.succeed()
-        if not self._member.standing.attempt:
-            return self._begin(inquest, fate)
+        if not self._agent.state.attempt:
+            return self._begin(analysis, fate)
 
-        diagnosis = inquest.diagnose(cut_off=fate.reason if fate else None)
+        diagnosis = analysis.diagnose(cut_off=fate.reason if fate else None)
         if diagnosis is None:
             self._requeue.succeed()
             return self._end.succeed()
 
-        decision, seating = self._seats.after(diagnosis, self._decide(diagnosis), inquest, self._member.history)
-        inquest.warn_all(decision.warnings)
+        decision, placement = self._placer.after(diagnosis, self._decide(diagnosis), analysis, self._agent.history)
+        analysis.warn_all(decision.warnings)
         if stop := decision.stop or self._check_sources():
             self._requeue.give_up(diagnosis if fate else None)
             return self._end.fail(stop)
-        if fate or isinstance(seating, Stop):
-            lack = seating if isinstance(seating, Stop) and not fate else None
-            return self._end.do_without_nodes(diagnosis, lack, inquest, self._seats.to_exclude)
+        if fate or isinstance(placement, Stop):
+            lack = placement if isinstance(placement, Stop) and not fate else None
+            return self._end.do_without_nodes(diagnosis, lack, analysis, self._placer.to_exclude)
 
-        standing = self._standing_after(diagnosis, decision.remedies, seating)
-        inquest.choose_checkpoint(standing)
-        self._start(standing, decision.remedies)
+        state = self._state_after(diagnosis, decision.remedies, placement)
+        analysis.choose_checkpoint(state)
+        self._start(state, decision.remedies)
 
     def _decide(self, diagnosis: Diagnosis) -> Decision:
-        plan = self._member.standing.plan_for(diagnosis.facts.get("node", self._cluster.me.name))
-        return decide(diagnosis, plan, self._member.history, self._policies, self._node.settings.limits)
+        plan = self._agent.state.plan_for(diagnosis.facts.get("node", self._cluster.me.name))
+        return decide(diagnosis, plan, self._agent.history, self._policies, self._node.settings.limits)
 
     def _check_sources(self) -> Stop | None:
         names = ", ".join(map(short, self._node.experiment.changed()))
@@ -95,65 +95,71 @@ class Leader:
             self._node.warn(f"the restart will run with files that changed since the job began: {names}")
         return None
 
-    def _begin(self, inquest: FailureAnalysis, fate: AllocationEnd | None) -> None:
+    def _begin(self, analysis: FailureAnalysis, fate: AllocationEnd | None) -> None:
         if fate:
-            return self._end.do_without_nodes(Diagnosis(Cause.PREEMPTED, None, fate.reason), None, inquest)
-        cards = [card for card in self._cluster.present.values() if card.id in inquest.accounts]
-        if len(cards) < self._muster.nodes[0]:
+            return self._end.do_without_nodes(Diagnosis(Cause.PREEMPTED, None, fate.reason), None, analysis)
+        infos = [info for info in self._cluster.present.values() if info.id in analysis.reports]
+        if len(infos) < self._membership.nodes[0]:
             return  # one was lost this moment
-        cards = cards[: self._muster.nodes[1]]
-        plan = Plan(sum(card.ranks for card in cards))
-        seats = [Assignment(card.id, card.name, inquest.accounts[card.id].fit_ranks) for card in cards]
-        if (fit := sum(seat.ranks for seat in seats)) < plan.world_size:
+        infos = infos[: self._membership.nodes[1]]
+        plan = Plan(sum(info.ranks for info in infos))
+        assignments = [Assignment(info.id, info.name, analysis.reports[info.id].fit_ranks) for info in infos]
+        if (fit := sum(assignment.ranks for assignment in assignments)) < plan.world_size:
             plan = plan.apply([scout(fit)])
-        own = {card.name: inquest.accounts[card.id].own for card in cards}
-        self._start(replace(self._member.standing, attempt=1, plan=plan, seats=spread(seats, fit), own=own))
-
-    def _standing_after(self, diagnosis: Diagnosis, remedies: Sequence[Remedy], seating: Placement) -> JobState:
-        standing = self._member.standing
-        return replace(
-            standing,
-            attempt=standing.attempt + 1,
-            plan=standing.plan.apply(remedy for remedy in remedies if "devices" not in remedy.overrides),
-            history=self._member.history.after(Failure(diagnosis, tuple(remedies))),
-            script=diagnosis.evidence.script,
-            seats=seating.seats,
-            own=self._seats.own,
-            left_out=self._seats.left_out,
-            best_step=max(standing.best_step, self._node.checkpoints.best_step),
-            leases=standing.leases + self._muster.holds_lease,
+        own = {info.name: analysis.reports[info.id].node_remedies for info in infos}
+        self._start(
+            replace(self._agent.state, attempt=1, plan=plan, assignments=spread(assignments, fit), node_remedies=own)
         )
 
-    def _start(self, standing: JobState, remedies: Sequence[Remedy] = ()) -> None:
-        node, cluster, member = self._node, self._cluster, self._member
-        ready = cluster.ask(member.prepare, Preparation(tuple(remedies), standing, node.checkpoints.flaws()))
+    def _state_after(self, diagnosis: Diagnosis, remedies: Sequence[Remedy], placement: Placement) -> JobState:
+        state = self._agent.state
+        return replace(
+            state,
+            attempt=state.attempt + 1,
+            plan=state.plan.apply(remedy for remedy in remedies if "devices" not in remedy.overrides),
+            history=self._agent.history.after(Failure(diagnosis, tuple(remedies))),
+            script=diagnosis.evidence.script,
+            assignments=placement.assignments,
+            node_remedies=self._placer.node_remedies,
+            left_out=self._placer.left_out,
+            best_step=max(state.best_step, self._node.checkpoints.best_step),
+            leases=state.leases + self._membership.holds_lease,
+        )
+
+    def _start(self, state: JobState, remedies: Sequence[Remedy] = ()) -> None:
+        node, cluster, agent = self._node, self._cluster, self._agent
+        ready = cluster.ask(agent.prepare, Preparation(tuple(remedies), state, node.checkpoints.flaws()))
         term = cluster.term
         node.loop.run_until(lambda: node.signals.stopped_by, max((remedy.wait for remedy in remedies), default=0))
-        cards = cluster.present
-        if node.signals.stopped_by or cluster.term != term or any(seat.id not in cards for seat in standing.seats):
+        infos = cluster.present
+        if (
+            node.signals.stopped_by
+            or cluster.term != term
+            or any(assignment.id not in infos for assignment in state.assignments)
+        ):
             return
-        if any(seat.id not in ready for seat in standing.seats):
+        if any(assignment.id not in ready for assignment in state.assignments):
             return
-        if len({ready[seat.id].step for seat in standing.seats}) > 1:
+        if len({ready[assignment.id].step for assignment in state.assignments}) > 1:
             return self._end.fail(Stop("the nodes could not put the same checkpoint in place", "see their warnings"))
-        first = standing.seats[0].id
-        plan = replace(standing.plan, checkpoint=node.checkpoints.in_place())
-        roles = tuple(cards[seat.id].role for seat in standing.seats)
-        self._muster.attempt_begins(standing)
+        first = state.assignments[0].id
+        plan = replace(state.plan, checkpoint=node.checkpoints.in_place())
+        roles = tuple(infos[assignment.id].role for assignment in state.assignments)
+        self._membership.attempt_begins(state)
         self._requeue.attempt_begins()
-        cluster.order(member.start, Start(replace(standing, plan=plan), cards[first].host, ready[first].port, roles))
+        cluster.order(agent.start, Start(replace(state, plan=plan), infos[first].host, ready[first].port, roles))
 
 
 def run_job(node: Node, command: Sequence[str]) -> int:
-    story = JobReporter(node, command)
-    member = NodeAgent(node, story)
+    reporter = JobReporter(node, command)
+    agent = NodeAgent(node, reporter)
     try:
-        return Leader(node, member).run()
+        return Leader(node, agent).run()
     except UsageError as error:
-        story.refused(str(error))
+        reporter.refused(str(error))
         raise
     finally:
         try:
-            member.finish(AttemptStatus())
+            agent.finish(AttemptStatus())
         finally:
             node.close()

@@ -20,8 +20,8 @@ _FIX = "give every node the same command and endpoint, and open the network betw
 
 
 class Membership:
-    def __init__(self, node: Node, member: NodeAgent) -> None:
-        self._node, self._cluster, self._member = node, node.cluster, member
+    def __init__(self, node: Node, agent: NodeAgent) -> None:
+        self._node, self._cluster, self._agent = node, node.cluster, agent
         self._rendezvous = node.settings.rendezvous or Rendezvous()
         self.nodes = self._rendezvous.nodes
         self.holds_lease = False
@@ -32,9 +32,9 @@ class Membership:
     def all_accounted_for(self) -> bool:
         return all(self._cluster.gone.values())
 
-    def attempt_begins(self, standing: JobState) -> None:
+    def attempt_begins(self, state: JobState) -> None:
         self._since, self.holds_lease = None, False
-        self._cluster.set_training([seat.id for seat in standing.seats])
+        self._cluster.set_training([assignment.id for assignment in state.assignments])
 
     def timer(self, seconds: float) -> Callable[[], bool]:
         deadline = time.monotonic() + seconds
@@ -42,8 +42,8 @@ class Membership:
 
     def gather(self) -> Stop | None:
         """At the start, until there are enough nodes. Later, until each is here or lost."""
-        cluster, standing = self._cluster, self._member.standing
-        if standing.attempt:
+        cluster, state = self._cluster, self._agent.state
+        if state.attempt:
             self._wait(lambda: cluster.regrouped, None)
             return None
         least, most = self.nodes
@@ -68,7 +68,7 @@ class Membership:
         cluster = self._cluster
         if cluster.leader:
             self._since = None
-            if not self._member.standing.attempt and self._node.age > _SECONDS_BEFORE_A_WORD:
+            if not self._agent.state.attempt and self._node.age > _SECONDS_BEFORE_A_WORD:
                 self._node.warn("this node has joined, and waits for the others")
             return None
         problem = "; ".join(cluster.troubles.values()) or "no node answers"
@@ -80,33 +80,33 @@ class Membership:
 
     def why_not_go_on(self) -> Stop | None:
         """Two sides of a split job must never both write checkpoints."""
-        cluster, member, standing = self._cluster, self._member, self._member.standing
-        seated = [seat.id for seat in standing.seats if seat.id not in member.left]
-        absent = [id for id in seated if not cluster.is_present(id)]
-        if not absent or (member.attempt is None and self._node.allocation):
+        cluster, agent, state = self._cluster, self._agent, self._agent.state
+        assigned = [assignment.id for assignment in state.assignments if assignment.id not in agent.left]
+        absent = [id for id in assigned if not cluster.is_present(id)]
+        if not absent or (agent.attempt is None and self._node.allocation):
             return None
         proved = [id for id in absent if cluster.gone.get(id)]
-        names = ", ".join(seat.name for seat in standing.seats if seat.id in absent)
+        names = ", ".join(assignment.name for assignment in state.assignments if assignment.id in absent)
         unsure = f"{names} may still be training"
-        if len(absent) == len(seated):  # if they only cannot be reached, they have noticed nothing
+        if len(absent) == len(assigned):  # if they only cannot be reached, they have noticed nothing
             return Stop(f"{unsure}, and this node had no ranks", "start the job again")
         folder = self._node.lease.shared_with(absent)
         if folder is None:
             fix = "save checkpoints to a file system that the nodes share"
             return (
                 None
-                if may_go_on(seated, cluster.present, proved)
+                if may_go_on(assigned, cluster.present, proved)
                 else Stop(f"{unsure}, and this side has no majority", fix)
             )
-        if not (self.holds_lease or may_go_on(seated, cluster.present, proved)):
+        if not (self.holds_lease or may_go_on(assigned, cluster.present, proved)):
             self._wait(self.timer(_MAJORITYS_LEAD), None)
-        self.holds_lease = self._node.lease.take(folder, standing.leases, cluster.present)
+        self.holds_lease = self._node.lease.take(folder, state.leases, cluster.present)
         return None if self.holds_lease else Stop(f"the job goes on without this node, on the side of {names}")
 
-    def _welcome(self, card: NodeInfo) -> None:
-        member = self._member
-        if member.standing.attempt and not member.standing.seat_of(card.id):
-            self._cluster.tell(member.brief, replace(member.briefing(), only_for=card.id))
+    def _welcome(self, info: NodeInfo) -> None:
+        agent = self._agent
+        if agent.state.attempt and not agent.state.assignment_of(info.id):
+            self._cluster.tell(agent.brief, replace(agent.snapshot(), only_for=info.id))
 
     def _waited(self) -> float:
         self._since = self._since or time.monotonic()
@@ -131,11 +131,11 @@ class Membership:
         return Stop(f"after {self._rendezvous.join_timeout:g} s, {what}", _FIX)
 
     def _who_is_missing(self) -> str:
-        cards = list(self._cluster.present.values())
+        infos = list(self._cluster.present.values())
         needed = self.nodes[1] if self._rendezvous.backend == "static" else self.nodes[0]
-        names = ", ".join(card.name for card in cards[:8]) + " and more" * (len(cards) > 8)
-        parts = [f"{len(cards)} of {plural(needed, 'node')} came ({names})"]
-        ranks = {card.node_rank for card in cards}
+        names = ", ".join(info.name for info in infos[:8]) + " and more" * (len(infos) > 8)
+        parts = [f"{len(infos)} of {plural(needed, 'node')} came ({names})"]
+        ranks = {info.node_rank for info in infos}
         if None not in ranks and (absent := [str(n) for n in range(needed) if n not in ranks]):
             parts.append(f"node rank {', '.join(absent[:16])} did not")
         troubles = [text for topic, text in self._cluster.troubles.items() if topic != "endpoint"]

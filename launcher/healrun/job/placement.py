@@ -12,7 +12,7 @@ from healrun_policies.planning.nodes import (
     blamed_node,
     exclude_node,
     in_their_old_places,
-    reseat,
+    place,
 )
 
 from ..checkpoints.catalog import Key
@@ -26,27 +26,29 @@ _FIX = "start healrun on another node with the same command, or lower MIN in --n
 
 
 class Placer:
-    def __init__(self, node: Node, member: NodeAgent, muster: Membership, requeue: Requeue) -> None:
-        self.own: dict[str, tuple[Remedy, ...]] = {}  # these two as in the next attempt's Standing
+    def __init__(self, node: Node, agent: NodeAgent, membership: Membership, requeue: Requeue) -> None:
+        self.node_remedies: dict[str, tuple[Remedy, ...]] = {}  # these two as in the next attempt's Standing
         self.left_out: tuple[str, ...] = ()
         self.to_exclude: list[str] = []  # from the next allocation
-        self._node, self._cluster, self._member = node, node.cluster, member
-        self._muster, self._requeue = muster, requeue
+        self._node, self._cluster, self._agent = node, node.cluster, agent
+        self._membership, self._requeue = membership, requeue
         self._best_at_arrival: dict[str, int] = {}
         self._weighed: object = None
 
     def after(
-        self, diagnosis: Diagnosis, decision: Decision, inquest: FailureAnalysis, history: History
+        self, diagnosis: Diagnosis, decision: Decision, analysis: FailureAnalysis, history: History
     ) -> tuple[Decision, Placement | Stop]:
         """The decision with what the nodes call for; and the seats, or why there are none."""
-        standing, cards = self._member.standing, self._cluster.present
+        state, infos = self._agent.state, self._cluster.present
         culprit = diagnosis.facts.get("node", self._cluster.me.name)
-        self.left_out, self.to_exclude = standing.left_out, list(diagnosis.facts.get("lost", ()))
-        self.own = {card.name: inquest.accounts[id].own for id, card in cards.items() if id in inquest.accounts}
+        self.left_out, self.to_exclude = state.left_out, list(diagnosis.facts.get("lost", ()))
+        self.node_remedies = {
+            info.name: analysis.reports[id].node_remedies for id, info in infos.items() if id in analysis.reports
+        }
         offers = [
-            Assignment(id, card.name, inquest.accounts[id].fit_ranks)
-            for id, card in cards.items()
-            if id in inquest.accounts
+            Assignment(id, info.name, analysis.reports[id].fit_ranks)
+            for id, info in infos.items()
+            if id in analysis.reports
         ]
 
         why = self._why_leave_out(diagnosis, decision, history)
@@ -54,13 +56,15 @@ class Placer:
         start = resume() if diagnosis.evidence.checkpoints else RESTART
         if why and not limits.spent(history) and not limits.forbid([exclude_node(culprit, why), start]):
             without = Decision((exclude_node(culprit, why), start), warnings=decision.warnings)
-            seating = self._reseat([o for o in offers if o.name != culprit], standing.plan, diagnosis, history)
+            placement = self._place([o for o in offers if o.name != culprit], state.plan, diagnosis, history)
             # A spare node is better than a smaller job, and a smaller job is better than none.
-            cheaper = isinstance(seating, Placement) and not any("world_size" in r.overrides for r in seating.remedies)
+            cheaper = isinstance(placement, Placement) and not any(
+                "world_size" in r.overrides for r in placement.remedies
+            )
             if cheaper or not any("world_size" in remedy.overrides for remedy in decision.remedies):
-                if isinstance(seating, Placement):
+                if isinstance(placement, Placement):
                     self.left_out += (culprit,)
-                    return self._with_seats(without, seating)
+                    return self._with_placement(without, placement)
                 if self._requeue.can_exclude(culprit):
                     self.to_exclude = [culprit]
                     return without, Stop(f"{culprit} is at fault: {why}")
@@ -68,18 +72,18 @@ class Placer:
             return decision, decision.stop
 
         for remedy in (remedy for remedy in decision.remedies if "devices" in remedy.overrides):
-            self.own[culprit] = Plan(0, remedies=self.own.get(culprit, ())).apply([remedy]).remedies
+            self.node_remedies[culprit] = Plan(0, remedies=self.node_remedies.get(culprit, ())).apply([remedy]).remedies
             fit = len(remedy.overrides["devices"])
             offers = [replace(o, ranks=min(o.ranks, fit)) if o.name == culprit else o for o in offers]
-        seating = self._reseat(offers, standing.plan.apply(decision.remedies), diagnosis, history)
-        return self._with_seats(decision, seating) if isinstance(seating, Placement) else (decision, seating)
+        placement = self._place(offers, state.plan.apply(decision.remedies), diagnosis, history)
+        return self._with_placement(decision, placement) if isinstance(placement, Placement) else (decision, placement)
 
     def look_out(self) -> Diagnosis | None:
         """Ends a healthy attempt for the sake of newcomers, at a moment when that costs no work."""
-        standing, cluster, checkpoints = self._member.standing, self._cluster, self._node.checkpoints
-        if len(standing.seats) >= self._muster.nodes[1]:
+        state, cluster, checkpoints = self._agent.state, self._cluster, self._node.checkpoints
+        if len(state.assignments) >= self._membership.nodes[1]:
             return None
-        waiting = [card for card in cluster.present.values() if not standing.seat_of(card.id)]
+        waiting = [info for info in cluster.present.values() if not state.assignment_of(info.id)]
         if not waiting:
             return None
         best = next(iter(checkpoints.catalog.good()), None)
@@ -89,18 +93,20 @@ class Placer:
         if not (best and best.sealed and ready) or self._weighed == (best, ready):
             return None
         self._weighed = best, ready
-        assert self._member.attempt
-        if self._node.settings.limits.spent(standing.history.after_progress()):
+        assert self._agent.attempt
+        if self._node.settings.limits.spent(state.history.after_progress()):
             return None
-        names = ", ".join(card.name for card in ready)
-        script = standing.script | self._member.attempt.script
-        facts = {"planned": True, "newcomers": [card.id for card in ready]}
+        names = ", ".join(info.name for info in ready)
+        script = state.script | self._agent.attempt.script
+        facts = {"planned": True, "newcomers": [info.id for info in ready]}
         found = Diagnosis(Cause.RENDEZVOUS, None, f"{names} can join, now that a checkpoint is saved", facts=facts)
-        offers = [*standing.seats, *(Assignment(card.id, card.name, card.ranks) for card in ready)]
-        seating = self._plan_seats(offers, standing.plan, script, standing.history, grow=True)
-        if isinstance(seating, Placement) and len(seating.seats) > len(standing.seats):
+        offers = [*state.assignments, *(Assignment(info.id, info.name, info.ranks) for info in ready)]
+        placement = self._plan_placement(offers, state.plan, script, state.history, grow=True)
+        if isinstance(placement, Placement) and len(placement.assignments) > len(state.assignments):
             return found
-        self._node.warn(f"{names} stays a spare: {seating if isinstance(seating, str) else 'no more ranks would fit'}")
+        self._node.warn(
+            f"{names} stays a spare: {placement if isinstance(placement, str) else 'no more ranks would fit'}"
+        )
         return None
 
     def _why_leave_out(self, diagnosis: Diagnosis, decision: Decision, history: History) -> str | None:
@@ -111,31 +117,36 @@ class Placer:
             return f"it was at fault in {BLAMES_TO_LEAVE_OUT} failures in a row"
         return None
 
-    def _reseat(self, offers: list[Assignment], plan: Plan, diagnosis: Diagnosis, history: History) -> Placement | Stop:
-        standing, newcomers = self._member.standing, diagnosis.facts.get("newcomers")
+    def _place(self, offers: list[Assignment], plan: Plan, diagnosis: Diagnosis, history: History) -> Placement | Stop:
+        state, newcomers = self._agent.state, diagnosis.facts.get("newcomers")
         if newcomers:
-            offers = [offer for offer in offers if standing.seat_of(offer.id) or offer.id in newcomers]
-        seating = self._plan_seats(offers, plan, diagnosis.evidence.script, history, grow=bool(newcomers))
-        if isinstance(seating, str) and newcomers:
-            seating = self._plan_seats(offers, plan, diagnosis.evidence.script, history, grow=False)
-        if isinstance(seating, str):
-            return Stop(seating, _FIX)
-        return self._muster.why_not_go_on() or seating
+            offers = [offer for offer in offers if state.assignment_of(offer.id) or offer.id in newcomers]
+        placement = self._plan_placement(offers, plan, diagnosis.evidence.script, history, grow=bool(newcomers))
+        if isinstance(placement, str) and newcomers:
+            placement = self._plan_placement(offers, plan, diagnosis.evidence.script, history, grow=False)
+        if isinstance(placement, str):
+            return Stop(placement, _FIX)
+        return self._membership.why_not_go_on() or placement
 
-    def _plan_seats(
+    def _plan_placement(
         self, offers: list[Assignment], plan: Plan, script: Script, history: History, grow: bool
     ) -> Placement | str:
-        standing = self._member.standing
-        offers = [offer for offer in offers if offer.name not in standing.left_out]
+        state = self._agent.state
+        offers = [offer for offer in offers if offer.name not in state.left_out]
         # A node that has been started again takes its own seat, if it still has the GPUs for it.
         before = [
-            replace(seat, id=next((o.id for o in offers if o.name == seat.name and o.ranks >= seat.ranks), seat.id))
-            for seat in standing.seats
+            replace(
+                assignment,
+                id=next(
+                    (o.id for o in offers if o.name == assignment.name and o.ranks >= assignment.ranks), assignment.id
+                ),
+            )
+            for assignment in state.assignments
         ]
         if self._cluster.me.node_rank is None:
             offers = in_their_old_places(before, offers)
-        return reseat(before, offers, self._muster.nodes, plan, script, history, self._node.settings.limits, grow)
+        return place(before, offers, self._membership.nodes, plan, script, history, self._node.settings.limits, grow)
 
-    def _with_seats(self, decision: Decision, seating: Placement) -> tuple[Decision, Placement]:
+    def _with_placement(self, decision: Decision, placement: Placement) -> tuple[Decision, Placement]:
         *cures, start = decision.remedies
-        return replace(decision, remedies=(*cures, *seating.remedies, start)), seating
+        return replace(decision, remedies=(*cures, *placement.remedies, start)), placement

@@ -23,11 +23,11 @@ _TIME_LIMIT = "its time limit is near"
 class Requeue:
     """Outside SLURM it does nothing."""
 
-    def __init__(self, node: Node, member: NodeAgent) -> None:
+    def __init__(self, node: Node, agent: NodeAgent) -> None:
         self.allocation = node.allocation
         self.carried: Diagnosis | None = None  # why the last allocation ended, until the first attempt of this one
         self.done_before = False  # a requeue runs the whole batch script again
-        self._node, self._member = node, member
+        self._node, self._agent = node, agent
         self._saved: object = None
         self._near_limit = False
         self._overdue: AllocationEnd | None = None
@@ -49,8 +49,8 @@ class Requeue:
             raise UsageError(
                 f"cannot carry the job over from {self._file.path}: {error}; remove it to start afresh"
             ) from None
-        if carry.restarts < self.allocation.restarts and carry.briefing.standing.attempt:
-            self._member.brief(carry.briefing)
+        if carry.restarts < self.allocation.restarts and carry.snapshot.state.attempt:
+            self._agent.brief(carry.snapshot)
             if carry.succeeded:
                 self.done_before = True
                 self._node.warn("this command succeeded before the requeue, and is not run again")
@@ -65,16 +65,16 @@ class Requeue:
         if not self.allocation:
             return None
         # An allocation can end with no notice at all.
-        standing = self._member.standing
-        if self._saved != (state := (standing.attempt, standing.script, self._node.checkpoints.version)):
-            self._saved = state
+        state = self._agent.state
+        if self._saved != (latest := (state.attempt, state.script, self._node.checkpoints.version)):
+            self._saved = latest
             self._save(None)
         self._near_limit = self.allocation.ends_soon()
         return Diagnosis(Cause.PREEMPTED, None, _TIME_LIMIT, facts={"planned": True}) if self._near_limit else None
 
     def hurry_if_overdue(self, worth_it: Callable[[Diagnosis], bool]) -> None:
         """Past the time limit, SIGKILL may come before the ranks have ended."""
-        if not (self.allocation and self._node.signals.stopped_by and self._member.attempt):
+        if not (self.allocation and self._node.signals.stopped_by and self._agent.attempt):
             return
         fate = self.allocation.fate()
         if not (fate and fate.overdue) or self.allocation.why_not_requeued():
@@ -84,15 +84,15 @@ class Requeue:
             with contextlib.suppress(SlurmError):
                 self.allocation.requeue()
 
-    def fate(self, accounts: Mapping[str, NodeReport]) -> AllocationEnd | None:
+    def fate(self, reports: Mapping[str, NodeReport]) -> AllocationEnd | None:
         """Why the allocation ends, if it does."""
         if not self.allocation:
             return None
-        if any(account.signal for account in accounts.values()):
+        if any(report.signal for report in reports.values()):
             return self._overdue or self.allocation.fate()
         if self._near_limit:
             return AllocationEnd(_TIME_LIMIT, wants_requeue=True)
-        if any(account.ended_on_warning for account in accounts.values()) and self.allocation.was_warned():
+        if any(report.ended_on_warning for report in reports.values()) and self.allocation.was_warned():
             return AllocationEnd("the script ended on SLURM's warning", wants_requeue=True)
         return None
 
@@ -144,12 +144,12 @@ class Requeue:
     def _save(self, diagnosis: Diagnosis | None, fresh_budget: bool = False, succeeded: bool = False) -> str | None:
         """Returns what went wrong."""
         assert self.allocation
-        briefing = self._member.briefing()
+        snapshot = self._agent.snapshot()
         if fresh_budget:
-            standing = replace(briefing.standing, history=briefing.standing.history.after_progress())
-            briefing = replace(briefing, standing=standing)
+            state = replace(snapshot.state, history=snapshot.state.history.after_progress())
+            snapshot = replace(snapshot, state=state)
         try:
-            self._file.write(RequeueState(self.allocation.restarts, briefing, diagnosis, succeeded))
+            self._file.write(RequeueState(self.allocation.restarts, snapshot, diagnosis, succeeded))
         except OSError as error:
             problem = f"its state cannot be written to {self._file.path.parent}: {error.strerror}"
             self._node.warn(f"a requeue would start this job afresh, since {problem}")

@@ -25,7 +25,7 @@ class RequeueState:
     """This is what one allocation leaves for the next."""
 
     restarts: int  # SLURM's count, in the allocation that wrote this
-    briefing: JobSnapshot
+    snapshot: JobSnapshot
     diagnosis: Diagnosis | None = None  # of the last attempt, if there was time to make it
     succeeded: bool = False
 
@@ -51,7 +51,7 @@ class RequeueFile:
         for holder, name in (data, "diagnosis"), (job, "history"), (job, "script"):
             holder[name] = self._redact(holder[name])
         # The next allocation acts on these, so they must stay as they are.
-        job["script"]["facts"].update(kept_facts(state.briefing.standing.script))
+        job["script"]["facts"].update(kept_facts(state.snapshot.state.script))
         self.path.parent.mkdir(exist_ok=True)
         write_atomically(self.path, json.dumps(data), sync=True)
 
@@ -65,8 +65,8 @@ def path_for(slurm_job: str, settings: Settings, env: Mapping[str, str]) -> Path
 
 
 def to_stored(state: RequeueState) -> StoredRequeueState:
-    snapshot = msgspec.convert(state.briefing, StoredSnapshot, from_attributes=True)
-    diagnosis = state.diagnosis and msgspec.convert(state.diagnosis, StoredDiagnosis, from_attributes=True)
+    snapshot = msgspec.convert(state.snapshot, StoredSnapshot, from_attributes=True)
+    diagnosis = msgspec.convert(state.diagnosis, StoredDiagnosis | None, from_attributes=True)
     return StoredRequeueState(state.restarts, snapshot, diagnosis, state.succeeded, FORMAT)
 
 

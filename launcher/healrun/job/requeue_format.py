@@ -144,8 +144,8 @@ class StoredJobState(Struct):
     plan: StoredPlan
     history: StoredHistory
     script: StoredScript
-    seats: tuple[StoredAssignment, ...] = field(name="seats")
-    own: dict[str, tuple[StoredRemedy, ...]] = field(name="own")
+    assignments: tuple[StoredAssignment, ...] = field(name="seats")
+    node_remedies: dict[str, tuple[StoredRemedy, ...]] = field(name="own")
     left_out: tuple[str, ...]
     best_step: int
     leases: int
@@ -157,15 +157,15 @@ class StoredFile(Struct):
     path: str
     rank: int
     kinds: frozenset[str]
-    mark: str | None = field(name="mark")
-    spare: str | None = field(name="spare")
+    content_id: str | None = field(name="mark")
+    backup: str | None = field(name="spare")
     other_names: list[str]
     flaw: str | None
     checked: bool
     stamp: tuple[int, int] | None
-    companion: bool = field(name="companion")
+    sidecar: bool = field(name="companion")
     replaced: bool
-    keeper: str = field(name="keeper")
+    owner: str = field(name="keeper")
 
 
 class StoredCheckpoint(Struct):
@@ -188,7 +188,7 @@ class StoredCheckpoint(Struct):
 class StoredSnapshot(Struct):
     """This stores all that a node needs to carry the job on."""
 
-    standing: StoredJobState = field(name="standing")
+    state: StoredJobState = field(name="standing")
     attempts: list[dict[str, Any]]
     checkpoints: list[StoredCheckpoint]
     only_for: str | None
@@ -198,7 +198,7 @@ class StoredRequeueState(Struct):
     """This is the whole file."""
 
     restarts: int
-    briefing: StoredSnapshot = field(name="briefing")
+    snapshot: StoredSnapshot = field(name="briefing")
     diagnosis: StoredDiagnosis | None
     succeeded: bool
     format: int

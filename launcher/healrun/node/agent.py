@@ -21,14 +21,14 @@ _SECONDS_TO_PART = 15.0  # on top of the ranks' grace time, for the leader to wi
 
 
 class NodeAgent:
-    def __init__(self, node: Node, story: JobReporter) -> None:
-        self.standing = JobState(node.job)
+    def __init__(self, node: Node, reporter: JobReporter) -> None:
+        self.state = JobState(node.job)
         self.attempt: Attempt | None = None  # the last that this node was there for
         self.exit_code: int | None = None
         self.left: dict[str, int] = {}  # the nodes that went on a signal
         self.lookout: Callable[[], Diagnosis | None] = lambda: None  # the leader's, for what concerns the whole job
-        self._node, self._story, self._cluster = node, story, node.cluster
-        self._late_briefing: JobSnapshot | None = None
+        self._node, self._reporter, self._cluster = node, reporter, node.cluster
+        self._late_snapshot: JobSnapshot | None = None
         self._diagnosis: Diagnosis | None = None
         self._reviewed: Diagnosis | None = None
         self._port: Port | None = None
@@ -39,12 +39,12 @@ class NodeAgent:
     @property
     def history(self) -> History:
         """With the progress that has been made since the attempt began."""
-        return self.standing.history_at(self._node.checkpoints.best_step)
+        return self.state.history_at(self._node.checkpoints.best_step)
 
     def follow(self) -> None:
         """Does the next thing that the leader asks."""
         node, cluster = self._node, self._cluster
-        if cluster.serve(self.testify, self.briefing, self.inherit, self.share, self.review, self.prepare):
+        if cluster.serve(self.testify, self.snapshot, self.inherit, self.share, self.review, self.prepare):
             return
         if cluster.serve(self.start, self.end):
             return
@@ -62,42 +62,42 @@ class NodeAgent:
         """Ends this node's ranks, if it has any."""
         if self.attempt:
             self.attempt.finish(why)
-        if briefing := self._late_briefing:
-            self._late_briefing = None
-            self.brief(briefing)
+        if snapshot := self._late_snapshot:
+            self._late_snapshot = None
+            self.brief(snapshot)
 
     def leave(self) -> None:
         """On a signal, without the others."""
         number = self._node.signals.stopped_by or signal.SIGTERM
-        self.end(Ending("stopped", 128 + number, self.standing.job, f"by {number.name}", may_write=False))
+        self.end(Ending("stopped", 128 + number, self.state.job, f"by {number.name}", may_write=False))
 
     # Requests.
 
     def testify(self, why: AttemptStatus) -> NodeReport:
         node, me = self._node, self._cluster.me
         self.finish(why)
-        own = self.standing.own.get(me.name, ())
+        own = self.state.node_remedies.get(me.name, ())
         if not self.attempt and "exclude_gpu" not in node.settings.limits.disabled:
-            own = node.gpus.first_remedies(me.ranks, may_restart=not node.settings.limits.spent(self.standing.history))
+            own = node.gpus.first_remedies(me.ranks, may_restart=not node.settings.limits.spent(self.state.history))
         return NodeReport(
-            attempt=self.standing.attempt,
-            testimony=self.attempt.testimony() if self.attempt else None,
+            attempt=self.state.attempt,
+            node_evidence=self.attempt.node_evidence() if self.attempt else None,
             holding=node.checkpoints.holding(),
             completed=bool(self.attempt and self.attempt.completed),
             world_size=self.attempt.world_size if self.attempt else 0,
             fit_ranks=node.gpus.room_for(me.ranks, Plan(me.ranks, remedies=own)),
-            own=own,
+            node_remedies=own,
             signal=node.signals.stopped_by or 0,
             ended_on_warning=bool(self.attempt and self.attempt.ended_on_warning),
         )
 
-    def briefing(self, _: None = None) -> JobSnapshot:
+    def snapshot(self, _: None = None) -> JobSnapshot:
         attempts = self._node.journal.report["attempts"]
-        return JobSnapshot(self.standing, attempts, self._node.checkpoints.everyones())
+        return JobSnapshot(self.state, attempts, self._node.checkpoints.everyones())
 
-    def inherit(self, heirs: dict[str, str]) -> NodeCheckpoints:
+    def inherit(self, new_owners: dict[str, str]) -> NodeCheckpoints:
         node = self._node
-        node.checkpoints.inherit([keeper for keeper, heir in heirs.items() if heir == self._cluster.me.id])
+        node.checkpoints.inherit([owner for owner, new_owner in new_owners.items() if new_owner == self._cluster.me.id])
         node.wait_for_checks()
         return node.checkpoints.holding()
 
@@ -109,31 +109,31 @@ class NodeAgent:
     def review(self, diagnosis: Diagnosis) -> Diagnosis:
         """With what this node's GPUs have to say, and no other evidence."""
         if not self._reviewed:
-            plan = self.standing.plan_for(self._cluster.me.name)
+            plan = self.state.plan_for(self._cluster.me.name)
             self._reviewed = self._node.gpus.reconsider(replace(diagnosis, evidence=Evidence()), plan, self.history)
         return self._reviewed
 
     def prepare(self, order: Preparation) -> Ready:
-        node, checkpoints, standing = self._node, self._node.checkpoints, order.standing
+        node, checkpoints, state = self._node, self._node.checkpoints, order.state
         if order.remedies:
             if not self._cluster.leading:
                 checkpoints.agree(order.flaws)
-            checkpoint = checkpoints.restore(standing.plan.overrides.get("spares"))
+            checkpoint = checkpoints.restore(state.plan.overrides.get("spares"))
             altering = any(remedy.grade == Grade.ALTERING for remedy in order.remedies)
-            self._story.decision(order.remedies, checkpoint, pinned=checkpoints.pin() if altering else None)
+            self._reporter.decision(order.remedies, checkpoint, pinned=checkpoints.pin() if altering else None)
         self._release_port()
-        if standing.seats[0].id == self._cluster.me.id:
+        if state.assignments[0].id == self._cluster.me.id:
             self._port = Port(node.settings.master_port)
         return Ready(self._port.number if self._port else 0, checkpoints.chosen.step if checkpoints.chosen else None)
 
     def start(self, order: Start) -> None:
         node = self._node
-        self.standing, self._diagnosis, self._reviewed = order.standing, None, None
-        self._story.attempt_begins(order.standing)
-        node.checkpoints.begin_attempt(order.standing.attempt)
+        self.state, self._diagnosis, self._reviewed = order.state, None, None
+        self._reporter.attempt_begins(order.state)
+        node.checkpoints.begin_attempt(order.state.attempt)
         self.attempt = Attempt(node, order, self._port, self._look_out)
         self._port = None
-        self.attempt.watch(outdated=lambda: self._late_briefing is not None)
+        self.attempt.watch(outdated=lambda: self._late_snapshot is not None)
 
     def end(self, ending: Ending) -> None:
         node, checkpoints = self._node, self._node.checkpoints
@@ -144,7 +144,7 @@ class NodeAgent:
             return self.leave()
         self.finish(AttemptStatus())
         self._release_port()
-        self._story.open(ending.job)
+        self._reporter.open(ending.job)
         checkpoint = None
         if ending.outcome == "succeeded":
             checkpoints.release_after_success()
@@ -154,39 +154,39 @@ class NodeAgent:
             node.lease.clear()
         if ending.outcome == "failed":
             self._pass_on_error_file()
-        self._story.end(ending, checkpoint)
+        self._reporter.end(ending, checkpoint)
         self.exit_code = ending.code
 
     # News.
 
     def hold(self, holding: NodeCheckpoints) -> None:
         checkpoints = self._node.checkpoints
-        if self.standing.seat_of(holding.keeper) and not self._late_briefing:
+        if self.state.assignment_of(holding.owner) and not self._late_snapshot:
             checkpoints.absorb([holding])
-            if not self.standing.seat_of(self._cluster.me.id):
+            if not self.state.assignment_of(self._cluster.me.id):
                 self._cluster.note("reads", checkpoints.readable())
 
     def learn(self, seen: Script) -> None:
-        self.standing = replace(self.standing, script=self.standing.script | seen)
+        self.state = replace(self.state, script=self.state.script | seen)
 
-    def brief(self, briefing: JobSnapshot) -> None:
-        if briefing.standing.attempt <= self.standing.attempt or briefing.only_for not in (None, self._cluster.me.id):
+    def brief(self, snapshot: JobSnapshot) -> None:
+        if snapshot.state.attempt <= self.state.attempt or snapshot.only_for not in (None, self._cluster.me.id):
             return
         if self.attempt and not self.attempt.finished:  # the job has gone on without this node
-            self._late_briefing = briefing
+            self._late_snapshot = snapshot
             return
-        self.standing, self.attempt, self._diagnosis, self._reviewed = briefing.standing, None, None, None
-        self._story.catch_up(briefing)
-        self._node.checkpoints.start_from(briefing.checkpoints, briefing.standing.attempt)
+        self.state, self.attempt, self._diagnosis, self._reviewed = snapshot.state, None, None, None
+        self._reporter.catch_up(snapshot)
+        self._node.checkpoints.start_from(snapshot.checkpoints, snapshot.state.attempt)
 
-    def conclude(self, conclusion: AttemptResult) -> None:
-        if self._late_briefing:
+    def conclude(self, result: AttemptResult) -> None:
+        if self._late_snapshot:
             return
-        self._story.attempt_ended(conclusion.step, conclusion.world_size)
-        if conclusion.diagnosis and not self._diagnosis:
-            self._diagnosis = conclusion.diagnosis
-            self._story.failure(conclusion.diagnosis)
-        for warning in conclusion.warnings:
+        self._reporter.attempt_ended(result.step, result.world_size)
+        if result.diagnosis and not self._diagnosis:
+            self._diagnosis = result.diagnosis
+            self._reporter.failure(result.diagnosis)
+        for warning in result.warnings:
             self._node.warn(warning)
 
     def _look_out(self) -> Diagnosis | None:
@@ -202,9 +202,9 @@ class NodeAgent:
         """A checkpoint outlives this node and this allocation, and so must the knowledge of how to resume from it."""
         assert self.attempt
         seen = self.attempt.script
-        if self.standing.seats[0].id != self._cluster.me.id:  # the rest is the same on every node
+        if self.state.assignments[0].id != self._cluster.me.id:  # the rest is the same on every node
             seen = Script(facts=kept_facts(seen))
-        if self.standing.script | seen != self.standing.script:
+        if self.state.script | seen != self.state.script:
             self.learn(seen)
             self._cluster.tell(self.learn, seen)
 

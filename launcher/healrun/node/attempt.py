@@ -56,24 +56,24 @@ class Attempt:
         self.error_files: dict[int, str] = {}
         self.why_ended = AttemptStatus()
         self.finished = self.completed = self.all_succeeded = self.ended_on_warning = False
-        standing, me = order.standing, node.cluster.me
-        self._node, self._standing, self._port, self._lookout = node, standing, port, lookout
+        state, me = order.state, node.cluster.me
+        self._node, self._state, self._port, self._lookout = node, state, port, lookout
         self._examined: dict[str, dict[str, Any]] = {}
         self._finding: Diagnosis | None = None
         self._found_at: float | None = None
         self._failed_at = float("inf")
         self._condition, self._evidence = AttemptStatus(), Evidence()
         self._warned_at: int | None = None  # the step at which the ranks got a USR1 or USR2
-        self._probes = ProbeServer(node.loop, self._hear, node.warn, standing.first_rank(me.id))
-        resume = ResumeArgs(node.checkpoints.chosen, node.settings.resume_arg, standing.script)
+        self._probes = ProbeServer(node.loop, self._on_message, node.warn, state.first_rank(me.id))
+        resume = ResumeArgs(node.checkpoints.chosen, node.settings.resume_arg, state.script)
         self._launch = Launcher(node, order, self._probes.address, resume)
-        scene = AttemptContext(node, self._probes, standing.plan_for(me.name), standing.history)
+        context = AttemptContext(node, self._probes, state.plan_for(me.name), state.history)
         self._proof, self._progress = (
-            ResumeCheck(scene, resume),
-            HangWatcher(scene, [seat.id for seat in standing.seats]),
+            ResumeCheck(context, resume),
+            HangWatcher(context, [assignment.id for assignment in state.assignments]),
         )
-        self._watchers: list[Watcher] = [self._proof, *(watcher(scene) for watcher in WATCHERS), self._progress]
-        self._watchers.append(StandbyStarter(scene, self._launch.standby_recipes))
+        self._watchers: list[Watcher] = [self._proof, *(watcher(context) for watcher in WATCHERS), self._progress]
+        self._watchers.append(StandbyStarter(context, self._launch.standby_commands))
         self._shutdown = Shutdown(
             node.loop, node.processes, self._probes, node.signals, self._saving, node.settings.shutdown_timeout
         )
@@ -81,11 +81,11 @@ class Attempt:
     def watch(self, outdated: Callable[[], bool]) -> None:
         """Starts this node's ranks, and returns when the attempt is over for the whole job."""
         node, term = self._node, self._node.cluster.term
-        node.signals.target, node.status.attempt = self, self._standing.attempt
+        node.signals.target, node.status.attempt = self, self._state.attempt
         try:
             self._launch.start(self.error_files)
         except CannotStart as error:
-            if self._standing.attempt == 1 and node.cluster.alone:
+            if self._state.attempt == 1 and node.cluster.alone:
                 raise UsageError(str(error)) from None
             self._find(Diagnosis(Cause.UNKNOWN, None, str(error)))
         node.loop.run_until(lambda: self._over() or node.cluster.term != term or outdated(), tick=self._tick)
@@ -107,7 +107,7 @@ class Attempt:
         node.processes.clear_up({peer.pid: peer.gone_at for peer in self._probes.peers if peer.gone_at})
         self._probes.close()
 
-    def testimony(self) -> NodeEvidence:
+    def node_evidence(self) -> NodeEvidence:
         ahead = self._node.cluster.clock_ahead
         exits = tuple(replace(exit, at=exit.at - ahead) for exit in self._evidence.exits)
         ranks = {*self.error_files, *(peer.best_rank for peer in self._probes.ranks)}
@@ -122,7 +122,7 @@ class Attempt:
     def script(self) -> Script:
         return self._probes.script()
 
-    def _hear(self, peer: ProbedProcess, message: Message) -> None:
+    def _on_message(self, peer: ProbedProcess, message: Message) -> None:
         match message["kind"]:
             case "fault":
                 self._node.warn(f"the probe's hook {message['hook']} failed and is off: {message['error']}")
@@ -130,10 +130,10 @@ class Attempt:
                 self._node.processes.note_temporary_folder(message["path"])
             case "options":  # a secret may be an option's default
                 self._node.journal.redact.learn((o.dest, o.value) for o in peer.options if isinstance(o.value, str))
-        self._node.experiment.hear(message, self._standing.attempt)
-        self._node.checkpoints.hear(peer, message, self._probes)
+        self._node.experiment.on_message(message, self._state.attempt)
+        self._node.checkpoints.on_message(peer, message, self._probes)
         for watcher in self._watchers:
-            watcher.hear(peer, message)
+            watcher.on_message(peer, message)
 
     def _tick(self) -> float:
         return 0.1 if self._condition.cause else min(watcher.seconds_between_looks for watcher in self._watchers)
@@ -147,8 +147,15 @@ class Attempt:
             self._node.loop.guard(self._progress.answer)
             called_off = cluster.request and cluster.request.topic != self._progress.describe_ranks.__name__
             return bool(self._node.signals.stopped_by or called_off)
-        others, seats = cluster.notes("condition", AttemptStatus), self._standing.seats
-        conditions = [condition, *(others.get(seat.id, AttemptStatus()) for seat in seats if seat.id != cluster.me.id)]
+        others, assignments = cluster.notes("condition", AttemptStatus), self._state.assignments
+        conditions = [
+            condition,
+            *(
+                others.get(assignment.id, AttemptStatus())
+                for assignment in assignments
+                if assignment.id != cluster.me.id
+            ),
+        ]
         failed = sorted((s for s in conditions if s.cause or s.signal), key=lambda s: (not s.signal, not s.conclusive))
         all_ended = all(condition.ended for condition in conditions)
         self.all_succeeded = all_ended and not failed
@@ -156,7 +163,7 @@ class Attempt:
             self.why_ended, self._failed_at = failed[0], min(self._failed_at, time.monotonic())
         # If only victims have spoken so far, the culprit is probably still on its way out.
         settled = self.why_ended.conclusive or self.why_ended.signal or time.monotonic() > self._failed_at + GRACE
-        return bool(settled or all_ended or any(not cluster.is_present(seat.id) for seat in seats))
+        return bool(settled or all_ended or any(not cluster.is_present(assignment.id) for assignment in assignments))
 
     def _look(self) -> AttemptStatus:
         node = self._node
@@ -173,10 +180,10 @@ class Attempt:
         if ended and codes and not self._condition.ended and not self._finding:
             self._probes.drain()  # NaN in the very last step is still a failure
             for watcher in self._watchers:
-                self._find(self._finding or node.loop.guard(watcher.last_look))
+                self._find(self._finding or node.loop.guard(watcher.on_success))
         # Other nodes' ranks may still run, and be in need of watching.
         for watcher in self._watchers if not ended else [self._progress] * (not node.cluster.alone):
-            self._find(self._finding or node.loop.guard(partial(watcher.look, time.monotonic())))
+            self._find(self._finding or node.loop.guard(partial(watcher.poll, time.monotonic())))
         if not (ended and node.cluster.alone):
             self._find(self._finding or node.loop.guard(self._lookout))
         if not (found_by_us := self._finding):
@@ -233,7 +240,7 @@ class Attempt:
             return
         revised = first
         for watcher in self._watchers:
-            revised = self._node.loop.guard(partial(watcher.revise, revised)) or revised
+            revised = self._node.loop.guard(partial(watcher.inspect, revised)) or revised
         if revised is not first:
             self._finding = revised
 
@@ -245,7 +252,7 @@ class Attempt:
         node.checkpoints.end_attempt(finished)
         node.wait_for_checks()
         if (warned_at := self._warned_at) is not None:
-            saves = [s.step for s in node.checkpoints.catalog.sets if s.attempt == self._standing.attempt]
+            saves = [s.step for s in node.checkpoints.catalog.sets if s.attempt == self._state.attempt]
             due = min((step for step in saves if step >= warned_at), default=warned_at)
             self.ended_on_warning = node.checkpoints.base_step + steps <= due + _STEPS_TO_HEED_A_WARNING
         return Evidence(
@@ -253,7 +260,7 @@ class Attempt:
             step=node.checkpoints.base_step + steps,
             trained=steps > 0,
             script=self._probes.script(),
-            spare_bytes=node.checkpoints.spares.releasable_bytes(),
+            spare_bytes=node.checkpoints.backups.releasable_bytes(),
             finding=self._finding,
         )
 

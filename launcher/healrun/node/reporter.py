@@ -48,20 +48,20 @@ class JobReporter:
             **({"slurm_job": node.allocation.id} if node.allocation else {}),
         )
 
-    def catch_up(self, briefing: JobSnapshot) -> None:
-        self.open(briefing.standing.job)
-        self._write("earlier", attempts=briefing.attempts)
+    def catch_up(self, snapshot: JobSnapshot) -> None:
+        self.open(snapshot.state.job)
+        self._write("earlier", attempts=snapshot.attempts)
         verb = "carrying on with" if self._node.allocation else "joining"
-        self._say(f"{verb} job {briefing.standing.job}, which is at attempt {briefing.standing.attempt}")
+        self._say(f"{verb} job {snapshot.state.job}, which is at attempt {snapshot.state.attempt}")
 
-    def attempt_begins(self, standing: JobState) -> None:
-        self.open(standing.job)
-        if standing.attempt == 1:
-            self._greet(standing)
-        if not standing.seat_of(self._node.cluster.me.id):
-            self._say(f"this node has no ranks in attempt {standing.attempt}, and stands by")
-        nodes = [{"name": seat.name, "ranks": seat.ranks} for seat in standing.seats]
-        self._write("attempt", number=standing.attempt, world_size=standing.plan.world_size, nodes=nodes)
+    def attempt_begins(self, state: JobState) -> None:
+        self.open(state.job)
+        if state.attempt == 1:
+            self._greet(state)
+        if not state.assignment_of(self._node.cluster.me.id):
+            self._say(f"this node has no ranks in attempt {state.attempt}, and stands by")
+        nodes = [{"name": assignment.name, "ranks": assignment.ranks} for assignment in state.assignments]
+        self._write("attempt", number=state.attempt, world_size=state.plan.world_size, nodes=nodes)
         self._node.console.flush(1)  # so that our lines come before the ranks'
 
     def attempt_ended(self, step: int, world_size: int) -> None:
@@ -104,14 +104,14 @@ class JobReporter:
         self._write("end", outcome=ending.outcome, reason=ending.reason, fix=ending.fix)
         self._say(*text.closing(self._report))
 
-    def _greet(self, standing: JobState) -> None:
+    def _greet(self, state: JobState) -> None:
         node, logs = self._node, self._node.settings.logs
         where = f"; logs in {node.logs.folder}" if node.logs.folder and (logs.redirects or logs.tee) else ""
-        what = plural(standing.plan.ranks_asked_for, "rank")
+        what = plural(state.plan.ranks_asked_for, "rank")
         if node.settings.starts_own_ranks:
             what = os.path.basename(node.settings.command[0])
         if not node.cluster.alone:
-            what += f" on {plural(len(standing.seats), 'node')}"
+            what += f" on {plural(len(state.assignments), 'node')}"
         self._say(f"starting {what} as job {node.job}{where}")
         for name in "TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT":
             if os.environ.get(name, "0") != "0":

@@ -20,31 +20,33 @@ class JobState:
     plan: Plan = field(default_factory=lambda: Plan(0))  # less each node's choice of GPUs, which is in `own`
     history: History = field(default_factory=History)
     script: Script = field(default_factory=Script)
-    seats: tuple[Assignment, ...] = ()
-    own: dict[str, tuple[Remedy, ...]] = field(default_factory=dict)  # by the node's name
+    assignments: tuple[Assignment, ...] = ()
+    node_remedies: dict[str, tuple[Remedy, ...]] = field(default_factory=dict)  # by the node's name
     left_out: tuple[str, ...] = ()  # names
     best_step: int = 0  # of the furthest good checkpoint so far. To pass it is progress
     leases: int = 0
 
-    def seat_of(self, node: str) -> Assignment | None:
-        return next((seat for seat in self.seats if seat.id == node), None)
+    def assignment_of(self, node: str) -> Assignment | None:
+        return next((assignment for assignment in self.assignments if assignment.id == node), None)
 
     def first_rank(self, node: str) -> int:
-        ids = [seat.id for seat in self.seats]
-        return sum(seat.ranks for seat in self.seats[: ids.index(node)]) if node in ids else 0
+        ids = [assignment.id for assignment in self.assignments]
+        return sum(assignment.ranks for assignment in self.assignments[: ids.index(node)]) if node in ids else 0
 
     def history_at(self, best_step: int) -> History:
         return self.history.after_progress() if best_step > self.best_step else self.history
 
     def plan_for(self, name: str) -> Plan:
-        return Plan(self.plan.ranks_asked_for, self.plan.checkpoint, (*self.own.get(name, ()), *self.plan.remedies))
+        return Plan(
+            self.plan.ranks_asked_for, self.plan.checkpoint, (*self.node_remedies.get(name, ()), *self.plan.remedies)
+        )
 
 
 @dataclass(frozen=True)
 class JobSnapshot:
     """For a node that has missed attempts, and for the job's next allocation."""
 
-    standing: JobState
+    state: JobState
     attempts: list[dict[str, Any]]  # as in the report
     checkpoints: list[SavedCheckpoint]
     only_for: str | None = None  # a newcomer, where the others may have an order still to carry out
@@ -52,7 +54,7 @@ class JobSnapshot:
 
 @dataclass(frozen=True)
 class Start:
-    standing: JobState
+    state: JobState
     master: str  # the host of rank 0, as in Address
     port: int
     roles: tuple[str, ...]  # of each seat
@@ -74,12 +76,12 @@ class NodeReport:
     """A node's, of the attempt that has ended."""
 
     attempt: int
-    testimony: NodeEvidence | None  # None from a node that joined later
+    node_evidence: NodeEvidence | None  # None from a node that joined later
     holding: NodeCheckpoints
     completed: bool = False  # its ranks all came to their end by themselves
     world_size: int = 0
     fit_ranks: int = 0  # how many it has GPUs for
-    own: tuple[Remedy, ...] = ()  # that it needs for a start
+    node_remedies: tuple[Remedy, ...] = ()  # that it needs for a start
     signal: int = 0  # that stops this node
     ended_on_warning: bool = False
 
@@ -87,7 +89,7 @@ class NodeReport:
 @dataclass(frozen=True)
 class Preparation:
     remedies: tuple[Remedy, ...]
-    standing: JobState  # of the next attempt
+    state: JobState  # of the next attempt
     flaws: list[tuple[Key, str | None]]  # of each checkpoint, as the leader sees it
 
 

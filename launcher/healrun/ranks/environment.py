@@ -18,25 +18,28 @@ _BOOT = os.path.join(os.path.dirname(os.path.abspath(probe.__file__)), "boot")
 def rank_environment(
     settings: Settings, inherited: Mapping[str, str], order: Start, node: str, slot: int
 ) -> dict[str, str]:
-    standing = order.standing
-    group = [seat.id for seat in standing.seats].index(node)
-    of_role = [seat.ranks * (role == settings.role) for seat, role in zip(standing.seats, order.roles, strict=True)]
+    state = order.state
+    group = [assignment.id for assignment in state.assignments].index(node)
+    of_role = [
+        assignment.ranks * (role == settings.role)
+        for assignment, role in zip(state.assignments, order.roles, strict=True)
+    ]
     env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **inherited}
     if settings.ranks > 1:
         env.setdefault("OMP_NUM_THREADS", "1")
     env.update(
-        RANK=str(standing.first_rank(node) + slot),
+        RANK=str(state.first_rank(node) + slot),
         LOCAL_RANK=str(slot),
         GROUP_RANK=str(group),
         ROLE_RANK=str(sum(of_role[:group]) + slot),
-        WORLD_SIZE=str(standing.plan.world_size),
-        LOCAL_WORLD_SIZE=str(standing.seats[group].ranks),
-        GROUP_WORLD_SIZE=str(len(standing.seats)),
+        WORLD_SIZE=str(state.plan.world_size),
+        LOCAL_WORLD_SIZE=str(state.assignments[group].ranks),
+        GROUP_WORLD_SIZE=str(len(state.assignments)),
         ROLE_WORLD_SIZE=str(sum(of_role)),
         ROLE_NAME=settings.role,
         MASTER_ADDR=order.master or settings.master_addr,
         MASTER_PORT=str(order.port),
-        TORCHELASTIC_RESTART_COUNT=str(standing.history.restarts),
+        TORCHELASTIC_RESTART_COUNT=str(state.history.restarts),
         TORCHELASTIC_MAX_RESTARTS=str(settings.limits.max_restarts or 0),
         TORCHELASTIC_RUN_ID=settings.run_id,
         TORCHELASTIC_USE_AGENT_STORE="False",  # rank 0 hosts the store, so each attempt has a fresh one

@@ -51,15 +51,15 @@ def named_options(templates: Mapping[str, Template], args: Sequence[str], script
     return named
 
 
-def batch_additions(plan: Plan, templates: Mapping[str, Template], script: Script) -> ExtraArgs:
-    additions, sizes = ExtraArgs(), {}
+def batch_extra_args(plan: Plan, templates: Mapping[str, Template], script: Script) -> ExtraArgs:
+    extra, sizes = ExtraArgs(), {}
     for role in "batch", "accumulation":
         if role in plan.overrides and (option := find_option(script, role)):
             value = str(plan.overrides[role])
             if option.dest:
-                additions += ExtraArgs(options={option.dest: value})
+                extra += ExtraArgs(options={option.dest: value})
             elif role not in templates:
                 sizes[role] = plan.overrides[role]
             else:
-                additions += ExtraArgs(*templates[role].fill(dict.fromkeys(Template.NUMBERS, value), script.options))
-    return additions + ExtraArgs(for_adapters={"adapter_split": sizes})
+                extra += ExtraArgs(*templates[role].fill(dict.fromkeys(Template.NUMBERS, value), script.options))
+    return extra + ExtraArgs(for_adapters={"adapter_split": sizes})

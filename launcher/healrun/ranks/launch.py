@@ -6,7 +6,7 @@ from ..job.build import Node
 from ..node.requests import Start
 from ..system.signals import FORWARDED
 from .environment import for_python, rank_environment, with_probe
-from .extra_args import ExtraArgs, batch_additions
+from .extra_args import ExtraArgs, batch_extra_args
 from .logs import Routes
 from .output import Output
 from .resume_args import ResumeArgs
@@ -29,13 +29,13 @@ class Launcher:
     def __init__(self, node: Node, order: Start, channel: str, resume: ResumeArgs) -> None:
         self.outputs: list[Output] = []
         self._node, self._order, self._channel, self._resume = node, order, channel, resume
-        self._plan, self._script = order.standing.plan_for(node.cluster.me.name), order.standing.script
-        self._first_rank = order.standing.first_rank(node.cluster.me.id)
+        self._plan, self._script = order.state.plan_for(node.cluster.me.name), order.state.script
+        self._first_rank = order.state.first_rank(node.cluster.me.id)
         self._ranks: list[tuple[dict[str, str], Routes]] = []
 
     def start(self, error_files: dict[int, str]) -> None:
         node, order, settings = self._node, self._order, self._node.settings
-        if settings.master_port and order.port != settings.master_port and order.standing.attempt == 1:
+        if settings.master_port and order.port != settings.master_port and order.state.attempt == 1:
             node.warn(f"port {settings.master_port} is taken, so the ranks meet on a free one")
         node.gpus.before_attempt(
             lambda done, seconds: node.loop.run_until(lambda: node.signals.stopped_by or done(), seconds)
@@ -43,8 +43,12 @@ class Launcher:
         inherited = {**for_python(os.environ, settings.python), **self._plan.env}
         if gpus := node.gpus.for_probe(self._plan):
             inherited["CUDA_VISIBLE_DEVICES"] = ",".join(gpus["names"].values())
-        seat = order.standing.seat_of(node.cluster.me.id)
-        envs = [rank_environment(settings, inherited, order, seat.id, n) for n in range(seat.ranks)] if seat else []
+        assignment = order.state.assignment_of(node.cluster.me.id)
+        envs = (
+            [rank_environment(settings, inherited, order, assignment.id, n) for n in range(assignment.ranks)]
+            if assignment
+            else []
+        )
         routes = node.logs.route(envs) if envs else []
         self._ranks = [
             (inherited if settings.starts_own_ranks else env, route) for env, route in zip(envs, routes, strict=True)
@@ -60,16 +64,16 @@ class Launcher:
         if warm:
             node.journal.write("standbys", called_up=warm)
 
-    def standby_recipes(self) -> dict[int, RankCommand]:
+    def standby_commands(self) -> dict[int, RankCommand]:
         """A standby must not speak on the running attempt's channel."""
-        return {slot: self._recipe(slot, channel=f"{self._channel}-none") for slot in range(len(self._ranks))}
+        return {slot: self._command(slot, channel=f"{self._channel}-none") for slot in range(len(self._ranks))}
 
     def _start_rank(self, slot: int) -> bool:
         """Returns whether a standby became the rank."""
-        node, recipe = self._node, self._recipe(slot)
-        standby = node.standbys.call_up(slot, recipe)
+        node, recipe = self._node, self._command(slot)
+        standby = node.standbys.activate(slot, recipe)
         if not standby and node.standbys.needs_imports(slot, recipe.setting):
-            recipe = self._recipe(slot, note_imports=os.getpid())
+            recipe = self._command(slot, note_imports=os.getpid())
         output = standby.output if standby else Output(node.console, recipe.routes)
         self.outputs.append(output)
         try:
@@ -85,11 +89,11 @@ class Launcher:
             output.start(recipe.routes)
         return standby is not None
 
-    def _recipe(self, slot: int, **for_probe: object) -> RankCommand:
+    def _command(self, slot: int, **for_probe: object) -> RankCommand:
         node, plan, rendezvous = self._node, self._plan, self._node.settings.rendezvous
         env, routes = self._ranks[slot]
         given = ExtraArgs(plan.args, {}, plan.options)
-        given += batch_additions(plan, node.settings.batch_args, self._script)
+        given += batch_extra_args(plan, node.settings.batch_args, self._script)
         given += self._resume.for_rank(self._first_rank + slot)
         args = [word.replace("${local_rank}", str(slot)) for word in (*node.settings.args, *given.args)]
         # Under torchrun, a script may name the static endpoint as its own store.
@@ -101,7 +105,7 @@ class Launcher:
             "slot": slot,
             "rank": self._first_rank + slot,
             "port": self._order.port,
-            "eager": self._order.standing.attempt > 1,
+            "eager": self._order.state.attempt > 1,
             "overrides": {**endpoint, **plan.overrides},
             "options": given.options_by_program(self._script),
             "gpus": node.gpus.for_probe(plan),

@@ -9,7 +9,7 @@ from ..system.shapes import Count, FileName, fits, optional, shape
 
 Message = dict[str, Any]
 
-_Mark = Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,20}-")]
+_ContentId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,20}-")]
 _ERROR = shape(at=float, chain=list[str], place=str, facts=dict[str, Any], traceback=optional(str))
 _OPTIMIZER = {"lr": optional(float | None), "stateful": optional(bool), "weights": optional(float)}
 _OPTION = shape(flag=str, dest=str, kind=str, program=str, choices=optional(list[str]), help=optional(str))
@@ -50,13 +50,13 @@ SHAPES = {
         background=bool,
         optimizer=shape(**_OPTIMIZER) | None,
     ),
-    "saved": shape(number=Count, mark=_Mark | None, spare=FileName | None),
+    "saved": shape(number=Count, content_id=_ContentId | None, backup=FileName | None),
     "framework_save": shape(path=FileName | None, resume_from=FileName | None, step=Count, done=bool, loop=Count),
-    "companion": shape(path=FileName, step=Count),
-    "kept": shape(path=FileName, mark=_Mark, spare=FileName, replaced=bool),
+    "sidecar": shape(path=FileName, step=Count),
+    "kept": shape(path=FileName, content_id=_ContentId, backup=FileName, replaced=bool),
     "moved": _COPY,
     "copied": _COPY,
-    "loaded": shape(path=FileName | None, mark=_Mark | None, kinds=list[str]),
+    "loaded": shape(path=FileName | None, content_id=_ContentId | None, kinds=list[str]),
     "original": shape(path=FileName, kept=FileName),
     "unprotected": shape(path=FileName, error=str | None),
     # Trouble.

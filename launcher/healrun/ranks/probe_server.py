@@ -42,7 +42,7 @@ class ProbedProcess:
     error: Error | None = None
     error_at: float = 0.0
     backwards_at_error: int = 0
-    board_file: int | None = None
+    counters_file: int | None = None
     uncaught: bool = False  # whether its error reached the top of the script
     is_launcher: bool = False  # such as a torchrun inside the job
     is_worker: bool = False  # of a DataLoader
@@ -53,7 +53,7 @@ class ProbedProcess:
     options: list[Option] = field(default_factory=list)
 
     def count(self, name: str) -> int:
-        raw = b"" if self.board_file is None else os.pread(self.board_file, 8, 8 * counters.FIELDS.index(name))
+        raw = b"" if self.counters_file is None else os.pread(self.counters_file, 8, 8 * counters.FIELDS.index(name))
         return int(struct.unpack("q", raw)[0]) if len(raw) == 8 else 0
 
     @property
@@ -65,12 +65,12 @@ class ProbedProcess:
         return self.steps_before + (self.count("steps") or self.count("backwards"))
 
     def set(self, name: str, value: int) -> None:
-        if self.board_file is not None:
-            os.pwrite(self.board_file, struct.pack("q", value), 8 * counters.FIELDS.index(name))
+        if self.counters_file is not None:
+            os.pwrite(self.counters_file, struct.pack("q", value), 8 * counters.FIELDS.index(name))
 
     @property
     def activity(self) -> bytes:
-        return b"" if self.board_file is None else os.pread(self.board_file, 8 * (counters.COMPLETED + 1), 0)
+        return b"" if self.counters_file is None else os.pread(self.counters_file, 8 * (counters.COMPLETED + 1), 0)
 
     def dumped(self) -> str:
         """What its faulthandler has written."""
@@ -79,10 +79,10 @@ class ProbedProcess:
         return os.pread(self.stack_file, os.fstat(self.stack_file).st_size, 0).decode("ascii", "replace")
 
     def close_files(self) -> None:
-        for descriptor in self.board_file, self.stack_file:
+        for descriptor in self.counters_file, self.stack_file:
             if descriptor is not None:
                 os.close(descriptor)
-        self.board_file = self.stack_file = None
+        self.counters_file = self.stack_file = None
 
     @property
     def fatal_error(self) -> Error | None:
@@ -100,7 +100,7 @@ class ProbeServer:
     def __init__(
         self,
         loop: EventLoop,
-        hear: Callable[[ProbedProcess, Message], None],
+        on_message: Callable[[ProbedProcess, Message], None],
         warn: Callable[[str], None],
         first_rank: int = 0,
     ) -> None:
@@ -108,7 +108,7 @@ class ProbeServer:
         self.address = f"healrun-{secrets.token_hex(12)}"
         self.peers: list[ProbedProcess] = []
         self.facts: dict[str, Any] = {}
-        self._loop, self._hear, self._warn = loop, hear, warn
+        self._loop, self._on_message, self._warn = loop, on_message, warn
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._server.bind(f"\0{self.address}")
         self._server.listen(_LONGEST_QUEUE)
@@ -188,8 +188,8 @@ class ProbeServer:
                 if peer.rank is None:
                     peer.steps_before = max((other.steps for other in self.ranks if other.gone_at), default=0)
                 peer.rank, peer.world_size = message["rank"], message["world_size"] or peer.world_size
-            case "board" if files and peer.board_file is None:
-                peer.board_file = files.pop()
+            case "board" if files and peer.counters_file is None:
+                peer.counters_file = files.pop()
             case "stack_file" if files and peer.stack_file is None:
                 peer.stack_file = files.pop()
             case "heart":
@@ -214,7 +214,7 @@ class ProbeServer:
                 peer.options += [Option(**{**o, "choices": tuple(o.get("choices", ()))}) for o in message["options"]]
             case "fact":
                 self.facts[message["name"]] = message["value"]
-        self._hear(peer, message)
+        self._on_message(peer, message)
 
     def _hang_up(self, peer: ProbedProcess) -> None:
         if peer.gone_at is not None:

@@ -30,7 +30,7 @@ class Sources:
         self._folders: dict[str, int] = {}  # by the attempt that made each
         self._note(os.path.realpath(word) for word in command if word.endswith((".py", ".sh", ".yaml", ".yml")))
 
-    def hear(self, message: Message, attempt: int) -> None:
+    def on_message(self, message: Message, attempt: int) -> None:
         match message["kind"]:
             case "sources":
                 self._note(message["paths"])

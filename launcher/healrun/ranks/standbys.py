@@ -82,10 +82,10 @@ class Standbys:
         """After an edit, the script may import other things, or under another environment."""
         for slot, imports in list(self._imports.items()):
             if any(sources.get(path, stamp) != stamp for path, stamp in imports.sources.items()):
-                self._dismiss(slot)
+                self._kill(slot)
                 del self._imports[slot]
 
-    def hear(self, peer: ProbedProcess, message: Message, sources: Callable[[], Mapping[str, object]]) -> None:
+    def on_message(self, peer: ProbedProcess, message: Message, sources: Callable[[], Mapping[str, object]]) -> None:
         imports = self._imports.get(peer.slot)
         if imports and imports.main is None and message["kind"] == "imports":
             imports.wanted += message["wanted"]
@@ -93,7 +93,7 @@ class Standbys:
         elif imports and message["kind"] == "imports_end" and message["count"] == len(imports.wanted):
             imports.main, imports.sources = message["main"], sources()
 
-    def tend(self, recipes: Callable[[], Mapping[int, RankCommand]]) -> None:
+    def start_missing(self, recipes: Callable[[], Mapping[int, RankCommand]]) -> None:
         """Starts those that are missing, a few at a time."""
         loading = sum(not standby.ready for standby in self._waiting.values())
         missing = [s for s, imports in self._imports.items() if imports.main is not None and s not in self._waiting]
@@ -117,12 +117,12 @@ class Standbys:
         self._write("standbys", ready=0, reason="the job needs their memory")
         return True
 
-    def call_up(self, slot: int, recipe: RankCommand) -> Standby | None:
+    def activate(self, slot: int, recipe: RankCommand) -> Standby | None:
         """Turns the slot's standby into its rank, if it is ready and fits."""
         self._starts[slot] = 0
         standby = self._waiting.get(slot)
         if not standby or not standby.ready or standby.recipe.setting != recipe.setting or not self._is_alive(standby):
-            self._dismiss(slot)
+            self._kill(slot)
             return None
         before = standby.recipe.env
         env = {
@@ -133,7 +133,7 @@ class Standbys:
             _stand_down(descendants([standby.process.pid]), False)
             standby.line.sendall(json.dumps(call).encode() + b"\n", socket.MSG_NOSIGNAL)
         except (OSError, psutil.Error):
-            self._dismiss(slot)
+            self._kill(slot)
             return None
         self._hang_up(self._waiting.pop(slot))
         return standby
@@ -141,7 +141,7 @@ class Standbys:
     def close(self) -> None:
         """Ends those that are left."""
         for slot in list(self._waiting):
-            self._dismiss(slot)
+            self._kill(slot)
 
     def _start(self, slot: int, recipe: RankCommand, imports: _Imports) -> None:
         ours, theirs = socket.socketpair()
@@ -173,11 +173,11 @@ class Standbys:
         try:
             failed_at = json.loads(standby.line.recv(1000))["failed_at"]
         except (OSError, ValueError):  # it has died
-            self._dismiss(slot)
+            self._kill(slot)
             return
         if failed_at is not None:
             del self._imports[slot].wanted[failed_at:]  # the next one stops short of that module
-            self._dismiss(slot)
+            self._kill(slot)
             return
         standby.ready = True
         self._write("standbys", ready=sum(other.ready for other in self._waiting.values()))
@@ -185,14 +185,14 @@ class Standbys:
     def _is_alive(self, standby: Standby) -> bool:
         self._processes.reap()
         with contextlib.suppress(psutil.Error):
-            held = self._processes.is_held(standby.process.pid)
+            held = self._processes.is_unmanaged(standby.process.pid)
             return held and psutil.Process(standby.process.pid).status() != psutil.STATUS_STOPPED
         return False
 
-    def _dismiss(self, slot: int) -> None:
+    def _kill(self, slot: int) -> None:
         if standby := self._waiting.pop(slot, None):
             self._hang_up(standby)
-            self._processes.kill_held(standby.process)
+            self._processes.kill_unmanaged(standby.process)
             standby.output.discard()
 
     def _hang_up(self, standby: Standby) -> None:

@@ -44,7 +44,7 @@ class Alerts:
         for thread in self._threads:
             thread.start()
 
-    def hear(self, event: Event, report: Report) -> None:
+    def on_event(self, event: Event, report: Report) -> None:
         if alert := alert_for(event, report):
             for waiting in self._queues:
                 if waiting.qsize() < _MOST_WAITING or event["event"] == "end":

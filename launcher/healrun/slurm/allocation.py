@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..system.network import knock
+from ..system.network import check_port
 from . import commands
 from .commands import SlurmError
 
@@ -26,7 +26,7 @@ class AllocationEnd:
     overdue: bool = False  # SIGKILL is seconds away
 
 
-def fate_of(job: Mapping[str, str], restarts: int) -> AllocationEnd | None:
+def end_of(job: Mapping[str, str], restarts: int) -> AllocationEnd | None:
     """From the fields of `scontrol show job`. None if SLURM is not ending the job."""
     if int(job.get("Restarts") or 0) > restarts:
         return AllocationEnd("SLURM took its nodes back", requeued=True)
@@ -68,7 +68,7 @@ class Allocation:
         return self._ask() and time.time() > self._time("EndTime") - _WARNING_REACH
 
     def fate(self) -> AllocationEnd | None:
-        return fate_of(self._job, self.restarts) if self._ask() else None
+        return end_of(self._job, self.restarts) if self._ask() else None
 
     def why_not_requeued(self) -> str | None:
         if not self._job:
@@ -99,7 +99,7 @@ class Allocation:
         try:
             fields = commands.parse_job("\n" + commands.call("scontrol", "show", "node", node))
             port = fields.get("Port") or commands.setting("SlurmdPort")
-            return "DOWN" not in fields["State"] and knock(fields["NodeAddr"], int(port)) is not None
+            return "DOWN" not in fields["State"] and check_port(fields["NodeAddr"], int(port)) is not None
         except (SlurmError, KeyError, ValueError):
             return False
 

@@ -6,7 +6,7 @@ REFUSED = "refuses the connection"
 _SECONDS_TO_ANSWER = 3.0
 
 
-def knock(host: str, port: int) -> str | None:
+def check_port(host: str, port: int) -> str | None:
     """What is wrong, to follow the address. Only REFUSED proves that nothing listens there."""
     try:
         socket.create_connection((host, port), _SECONDS_TO_ANSWER).close()

@@ -45,7 +45,7 @@ class Processes:
         """`word` is in the environment of each of the job's processes, and of no other."""
         self.children: list[Child] = []
         # Our own helpers, and children left to us by a shell that execs us, such as the tee in `> >(tee log)`.
-        self._strangers = {child.pid for child in psutil.Process().children(recursive=True)}
+        self._unmanaged = {child.pid for child in psutil.Process().children(recursive=True)}
         # We hold three descriptors for each loader worker. Ranks get the limit that we were given.
         self.file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
@@ -53,7 +53,7 @@ class Processes:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans come to us, where we can find them
         loop.on_signal(signal.SIGCHLD, self.reap)
         self.reap()  # the NVML helper ends at once where there is no driver
-        self._janitor = subprocess.Popen(
+        self._cleanup = subprocess.Popen(
             [sys.executable, "-I", "-S", cleanup.__file__, word],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -61,7 +61,7 @@ class Processes:
             bufsize=0,
             start_new_session=True,
         )
-        self._strangers.add(self._janitor.pid)
+        self._unmanaged.add(self._cleanup.pid)
 
     def spawn(
         self,
@@ -95,39 +95,39 @@ class Processes:
             start_new_session=True,
             preexec_fn=prepare,
         )
-        self._strangers.add(process.pid)
+        self._unmanaged.add(process.pid)
         return process
 
-    def is_held(self, pid: int) -> bool:
-        return pid in self._strangers
+    def is_unmanaged(self, pid: int) -> bool:
+        return pid in self._unmanaged
 
-    def kill_held(self, process: "subprocess.Popen[bytes]") -> None:
-        if self.is_held(process.pid):
+    def kill_unmanaged(self, process: "subprocess.Popen[bytes]") -> None:
+        if self.is_unmanaged(process.pid):
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1)
-                self._strangers.discard(process.pid)
+                self._unmanaged.discard(process.pid)
         process.returncode = -signal.SIGKILL  # or Python would wait for it again, when its id may be another's
 
     def adopt(self, process: "subprocess.Popen[bytes]") -> None:
-        self._strangers.discard(process.pid)
+        self._unmanaged.discard(process.pid)
         self.children.append(Child(len(self.children), process))
-        self._tell_janitor(sessions=[child.pid for child in self.children])
+        self._tell_cleanup(sessions=[child.pid for child in self.children])
 
     def note_temporary_folder(self, path: str) -> None:
-        self._tell_janitor(folder=path)
+        self._tell_cleanup(folder=path)
 
     def clear_up(self, gone_at: Mapping[int, float]) -> None:
         """After an attempt, given when each of its processes ended."""
         self.children = []
-        self._tell_janitor(sessions=[])  # their ids may be given to others now
-        self._tell_janitor(died_at=[(pid, at + time.time() - time.monotonic()) for pid, at in gone_at.items()])
+        self._tell_cleanup(sessions=[])  # their ids may be given to others now
+        self._tell_cleanup(died_at=[(pid, at + time.time() - time.monotonic()) for pid, at in gone_at.items()])
 
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._strangers.discard(ended[0])
+                self._unmanaged.discard(ended[0])
                 for child in self.children:
                     if child.pid == ended[0] and child.code is None:
                         child.process.returncode = os.waitstatus_to_exitcode(ended[1])
@@ -136,18 +136,18 @@ class Processes:
     def alive(self, not_below: Collection[int] = ()) -> list[int]:
         """Every living process of the job, parents first, leaving out the descendants of `not_below`."""
         below = _lister()
-        return descendants([pid for pid in below(os.getpid()) if pid not in self._strangers], not_below, below)
+        return descendants([pid for pid in below(os.getpid()) if pid not in self._unmanaged], not_below, below)
 
     def close(self) -> None:
-        assert self._janitor.stdin
-        self._janitor.stdin.close()
+        assert self._cleanup.stdin
+        self._cleanup.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._janitor.wait(15)
+            self._cleanup.wait(15)
 
-    def _tell_janitor(self, **news: object) -> None:
-        assert self._janitor.stdin
+    def _tell_cleanup(self, **news: object) -> None:
+        assert self._cleanup.stdin
         with contextlib.suppress(OSError):
-            self._janitor.stdin.write(json.dumps(news).encode() + b"\n")
+            self._cleanup.stdin.write(json.dumps(news).encode() + b"\n")
 
 
 def descendants(

@@ -11,24 +11,24 @@ _STEPS_TO_BE_SURE = 4  # a GradScaler skips some of the first steps, which looks
 
 
 class BatchCheck(Watcher):
-    def __init__(self, scene: AttemptContext) -> None:
-        super().__init__(scene)
-        self._done = "expect" not in scene.plan.overrides
+    def __init__(self, context: AttemptContext) -> None:
+        super().__init__(context)
+        self._done = "expect" not in context.plan.overrides
 
-    def look(self, now: float) -> Diagnosis | None:
+    def poll(self, now: float) -> Diagnosis | None:
         if self._done or self.probes.steps < _STEPS_TO_BE_SURE:
             return None
         self._done = True
         self.probes.drain()
-        unmet = unmet_expectation(self.scene.plan, self.probes.facts)
+        unmet = unmet_expectation(self.context.plan, self.probes.facts)
         if not unmet:
             return None
         # The failure that called for the remedy still stands, so its ladder is asked again.
-        failures = [f for f in self.scene.history.earlier if any("expect" in r.overrides for r in f.remedies)]
+        failures = [f for f in self.context.history.earlier if any("expect" in r.overrides for r in f.remedies)]
         if not failures:
             return None  # it has held for a hundred attempts
         cured = failures[-1].diagnosis
         summary = f"the last remedy did not take effect as graded: {unmet}"
         facts = {**cured.facts, "misgraded": unmet, "planned": True}
         facts.pop("proof", None)
-        return self.scene.unless_last_attempt(replace(cured, summary=summary, shown_by="", place="", facts=facts))
+        return self.context.unless_last_attempt(replace(cured, summary=summary, shown_by="", place="", facts=facts))

@@ -28,15 +28,15 @@ class Drill:
 
 
 class DrillWatcher(Watcher):
-    def __init__(self, scene: AttemptContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: AttemptContext) -> None:
+        super().__init__(context)
         self._after_the_kill = bool(self.node.drill and self.node.drill.killed is not None)
 
-    def hear(self, peer: ProbedProcess, message: Message) -> None:
+    def on_message(self, peer: ProbedProcess, message: Message) -> None:
         if self.node.drill and message["kind"] == "original":
             self.node.drill.originals[message["path"]] = message["kept"]
 
-    def look(self, now: float) -> None:
+    def poll(self, now: float) -> None:
         drill, node = self.node.drill, self.node
         if not drill:
             return
@@ -58,6 +58,6 @@ class DrillWatcher(Watcher):
             node.console.say(f"drill: step {good[0].step:,} is saved, so rank {drill.killed} is killed now")
             processes.send([victim.pid], signal.SIGKILL)
 
-    def last_look(self) -> None:
+    def on_success(self) -> None:
         if self.node.drill and self._after_the_kill:
             self.node.drill.trained_on = True

@@ -11,31 +11,31 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class GpuWatcher(Watcher):
-    def __init__(self, scene: AttemptContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: AttemptContext) -> None:
+        super().__init__(context)
         self._gpus = self.node.gpus
         self._next_look = 0.0
         self._counts_its_gpus = False
         self._at_first_step: set[ProbedProcess] = set()
 
-    def hear(self, peer: ProbedProcess, message: Message) -> None:
+    def on_message(self, peer: ProbedProcess, message: Message) -> None:
         if message["kind"] == "device":
-            self._gpus.note_device(peer, message, self.scene.plan)
+            self._gpus.note_device(peer, message, self.context.plan)
         elif message["kind"] == "step":
             self._at_first_step.add(peer)
-        elif message["kind"] == "rank" and "gpus_seen" not in self.scene.plan.overrides:
-            shown = len(self.scene.plan.overrides.get("devices", ()))
-            self._counts_its_gpus |= self.scene.plan.world_size < shown == peer.world_size
+        elif message["kind"] == "rank" and "gpus_seen" not in self.context.plan.overrides:
+            shown = len(self.context.plan.overrides.get("devices", ()))
+            self._counts_its_gpus |= self.context.plan.world_size < shown == peer.world_size
 
-    def last_look(self) -> None:
-        plan = self.scene.plan
+    def on_success(self) -> None:
+        plan = self.context.plan
         if "scout" in plan.overrides:
             self.node.warn(
                 f"the job ran on {plan.world_size} of its {plan.ranks_asked_for} ranks, for lack of fit GPUs"
             )
 
-    def look(self, now: float) -> Diagnosis | None:
-        if "scout" in self.scene.plan.overrides and self._at_first_step:
+    def poll(self, now: float) -> Diagnosis | None:
+        if "scout" in self.context.plan.overrides and self._at_first_step:
             self.probes.drain()
             summary = "it ran only to show the script's batch, since there are fewer fit GPUs than ranks"
             return Diagnosis(Cause.GPU_FAULT, None, summary, facts={"planned": True, "scouted": True})
@@ -53,5 +53,5 @@ class GpuWatcher(Watcher):
             if why := throttling(reading):
                 self.node.warn(f"{host.label(reading.id)} is slowed by {why}", once_for=f"throttling {reading.id}")
         for uuid, flaw in host.flaws(mine).items():
-            return self.scene.unless_last_attempt(self._gpus.blame(uuid, flaw))
+            return self.context.unless_last_attempt(self._gpus.blame(uuid, flaw))
         return None

@@ -6,10 +6,10 @@ from .watcher import Watcher
 
 
 class LaunchBlockingLimit(Watcher):
-    def look(self, now: float) -> Diagnosis | None:
-        until = self.scene.plan.overrides.get("diagnose_until")
+    def poll(self, now: float) -> Diagnosis | None:
+        until = self.context.plan.overrides.get("diagnose_until")
         good = self.node.checkpoints.catalog.good() if until is not None else []
-        if not (good and good[0].sealed and good[0].step > (until or 0) and self.scene.may_intervene):
+        if not (good and good[0].sealed and good[0].step > (until or 0) and self.context.may_intervene):
             return None
         summary = "the device assert did not come back, and CUDA_LAUNCH_BLOCKING is not to stay on"
         return Diagnosis(Cause.DEVICE_ASSERT, None, summary, facts={"planned": True})

@@ -23,8 +23,8 @@ _PAGE = resource.getpagesize()
 
 
 class MemoryWatcher(Watcher):
-    def __init__(self, scene: AttemptContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: AttemptContext) -> None:
+        super().__init__(context)
         self._kernel, self._limit = self.node.kernel_limits, self.node.settings.memory_limit
         self._next_look = self._next_census = self._next_measure = 0.0
         self._measure_above = 0
@@ -34,10 +34,10 @@ class MemoryWatcher(Watcher):
         self._peak: Footprint | None = None
         self._oom_kills = collections.deque([self._kernel.oom_kills()], maxlen=2)
         # If the last cure was a mere resume, we have nothing better to offer than the kernel has.
-        last = scene.history.recent[-1:]
+        last = context.history.recent[-1:]
         self._cured_out = any(f.diagnosis.cause == Cause.HOST_OOM and len(f.remedies) == 1 for f in last)
 
-    def look(self, now: float) -> Diagnosis | None:
+    def poll(self, now: float) -> Diagnosis | None:
         if now < self._next_look:
             return None
         if now >= self._next_census:  # the older count is from a few seconds back, before any death we learn of now
@@ -75,9 +75,9 @@ class MemoryWatcher(Watcher):
         else:
             return None
         self._peak = footprint
-        return self.scene.unless_last_attempt(self._with_figures(Diagnosis(Cause.HOST_OOM, None, summary)))
+        return self.context.unless_last_attempt(self._with_figures(Diagnosis(Cause.HOST_OOM, None, summary)))
 
-    def revise(self, diagnosis: Diagnosis) -> Diagnosis:
+    def inspect(self, diagnosis: Diagnosis) -> Diagnosis:
         sigkill = "SIGKILL" in diagnosis.summary or "signal: Killed" in diagnosis.facts.get("error", "")
         sigkill |= "exited unexpectedly" in diagnosis.facts.get("error", "")
         if diagnosis.cause == Cause.KILLED and sigkill and self._kernel.oom_kills() > self._oom_kills[0]:

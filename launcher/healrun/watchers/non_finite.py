@@ -12,14 +12,14 @@ _SECONDS_FOR_ALL_TO_SPEAK = 10.0
 
 
 class NanWatcher(Watcher):
-    def __init__(self, scene: AttemptContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: AttemptContext) -> None:
+        super().__init__(context)
         self._bad: dict[int, tuple[int, str]] = {}  # by rank: the step of its first bad value, and where that was
         self._verdict: str | None = None
         self._agreed: dict[ProbedProcess, float] = {}  # the ranks that have reached that verdict, and when
         self._behind_error: dict[int, str] = {}
 
-    def hear(self, peer: ProbedProcess, message: Message) -> None:
+    def on_message(self, peer: ProbedProcess, message: Message) -> None:
         rank = peer.best_rank
         match message["kind"]:
             case "bad_loss":
@@ -32,19 +32,19 @@ class NanWatcher(Watcher):
             case "nan_behind_error":
                 self._behind_error[rank] = message["what"]
 
-    def look(self, now: float) -> Diagnosis | None:
+    def poll(self, now: float) -> Diagnosis | None:
         if not self._verdict:
             return None
         # Until every rank has spoken, the first to do so would look like the origin.
         silent = set(self.probes.living_ranks) - set(self._agreed)
         if silent and now < min(self._agreed.values()) + _SECONDS_FOR_ALL_TO_SPEAK:
             return None
-        return self.scene.unless_last_attempt(self._blame(Diagnosis(Cause.NON_FINITE, None, self._verdict)))
+        return self.context.unless_last_attempt(self._blame(Diagnosis(Cause.NON_FINITE, None, self._verdict)))
 
-    def last_look(self) -> Diagnosis | None:
-        return self.look(float("inf"))
+    def on_success(self) -> Diagnosis | None:
+        return self.poll(float("inf"))
 
-    def revise(self, diagnosis: Diagnosis) -> Diagnosis:
+    def inspect(self, diagnosis: Diagnosis) -> Diagnosis:
         if "began_at" in diagnosis.facts:
             return diagnosis
         if diagnosis.cause == Cause.NON_FINITE:

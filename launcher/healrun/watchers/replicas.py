@@ -10,11 +10,11 @@ _TOLERANCE = 1e-6  # different GPUs may round a norm differently
 
 
 class DriftWatcher(Watcher):
-    def __init__(self, scene: AttemptContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: AttemptContext) -> None:
+        super().__init__(context)
         self._fingerprints: dict[tuple[int, int], dict[int, list[float]]] = {}
 
-    def hear(self, peer: ProbedProcess, message: Message) -> None:
+    def on_message(self, peer: ProbedProcess, message: Message) -> None:
         if message["kind"] != "fingerprint" or peer.rank is None:
             return
         key = message["step"], message["model"]

@@ -23,8 +23,8 @@ _SECONDS_BEFORE_ADVICE = 60.0  # of training with no save yet
 
 
 class ResumeCheck(Watcher):
-    def __init__(self, scene: AttemptContext, resume: ResumeArgs) -> None:
-        super().__init__(scene)
+    def __init__(self, context: AttemptContext, resume: ResumeArgs) -> None:
+        super().__init__(context)
         self._checkpoints, self._resume = self.node.checkpoints, resume
         self._source: SavedCheckpoint | None = None  # what this attempt resumed from
         self._loaders: set[int] = set()  # the processes that loaded it
@@ -32,7 +32,7 @@ class ResumeCheck(Watcher):
         self._waiting: list[ProbedProcess] = []
         self._recorded = self._advised = False
 
-    def hear(self, peer: ProbedProcess, message: Message) -> None:
+    def on_message(self, peer: ProbedProcess, message: Message) -> None:
         if message["kind"] == "loaded":
             self._loaded(peer, message)
         elif message["kind"] == "step":
@@ -43,7 +43,7 @@ class ResumeCheck(Watcher):
             if not peer.steps_before:
                 self._compare_with_the_past(peer, message)
 
-    def look(self, now: float) -> Diagnosis | None:
+    def poll(self, now: float) -> Diagnosis | None:
         if self._waiting:
             self.probes.drain()  # another rank's load may still be in the post
             if not self._source and self._was_sent_everything(self._waiting[0]):
@@ -58,7 +58,7 @@ class ResumeCheck(Watcher):
             self._advise(now)
         return self._ranks_left_out()
 
-    def last_look(self) -> Diagnosis | None:
+    def on_success(self) -> Diagnosis | None:
         """Some scripts print a complaint about their resume option and exit 0."""
         trained_before = any(attempt["step"] for attempt in self.node.journal.report["attempts"])
         if self._source or self.probes.steps or not trained_before or self.probes.first_rank:
@@ -86,8 +86,8 @@ class ResumeCheck(Watcher):
         if not {"weights", "optimizer"} & set(message["kinds"]) or self._too_late(peer):
             return
         catalog, chosen = self._checkpoints.catalog, self._resume.chosen
-        source = catalog.set_with(message["mark"])
-        if chosen and any(file.mark == message["mark"] for file in chosen.files):
+        source = catalog.set_with(message["content_id"])
+        if chosen and any(file.content_id == message["content_id"] for file in chosen.files):
             source = chosen
         if not source and message["path"]:
             source = self._add_unknown(peer, message)
@@ -117,7 +117,7 @@ class ResumeCheck(Watcher):
                 return chosen  # saved in the last attempt's final moments, before the probe could tell
         loaded = checkpoints.catalog.set_at(0, 0, "loaded")
         file = File(
-            path, peer.best_rank, frozenset(message["kinds"]), message["mark"], checked=True, stamp=stamp_of(path)
+            path, peer.best_rank, frozenset(message["kinds"]), message["content_id"], checked=True, stamp=stamp_of(path)
         )
         loaded.files.append(file)
         return loaded

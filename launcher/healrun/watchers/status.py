@@ -17,12 +17,12 @@ _SECONDS_BEFORE_THE_FIRST_STEP = 0.2  # so that a plot begins where the attempt 
 
 
 class StatusUpdater(Watcher):
-    def __init__(self, scene: AttemptContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: AttemptContext) -> None:
+        super().__init__(context)
         self._next_look, self._pace = 0.0, Pace(time.monotonic())
         self._past: list[tuple[float, dict[ProbedProcess, int]]] = []
 
-    def look(self, now: float) -> None:
+    def poll(self, now: float) -> None:
         status, ranks = self.node.status, self.probes.living_ranks
         self.node.checkpoints.record_best(now)
         self.node.checkpoints.note_steps(self.probes.steps, now)

@@ -12,12 +12,12 @@ _INTERVALS = 60
 
 
 class StragglerWatcher(Watcher):
-    def __init__(self, scene: AttemptContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: AttemptContext) -> None:
+        super().__init__(context)
         self._last: tuple[float, int, dict[int, list[int]]] | None = None
         self._intervals: collections.deque[dict[int, Interval]] = collections.deque(maxlen=_INTERVALS)
 
-    def look(self, now: float) -> None:
+    def poll(self, now: float) -> None:
         steps = self.probes.steps
         if not steps or (self._last and (now < self._last[0] + _SECONDS or steps == self._last[1])):
             return

@@ -38,20 +38,20 @@ class Watcher:
 
     seconds_between_looks = 0.5  # at most: every message and every exit brings a look too
 
-    def __init__(self, scene: AttemptContext) -> None:
-        self.scene, self.node, self.probes = scene, scene.node, scene.probes
+    def __init__(self, context: AttemptContext) -> None:
+        self.context, self.node, self.probes = context, context.node, context.probes
 
-    def hear(self, peer: ProbedProcess, message: Message) -> None:
+    def on_message(self, peer: ProbedProcess, message: Message) -> None:
         """Called with each message from a probe."""
 
-    def look(self, now: float) -> Diagnosis | None:
+    def poll(self, now: float) -> Diagnosis | None:
         """A finding ends the attempt."""
         return None
 
-    def last_look(self) -> Diagnosis | None:
+    def on_success(self) -> Diagnosis | None:
         """Called when every rank has exited 0. A finding makes the attempt a failure all the same."""
         return None
 
-    def revise(self, diagnosis: Diagnosis) -> Diagnosis:
+    def inspect(self, diagnosis: Diagnosis) -> Diagnosis:
         """Called once the attempt has failed, while the surviving ranks still run."""
         return diagnosis

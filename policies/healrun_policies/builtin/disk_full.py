@@ -1,4 +1,4 @@
-"""A full disk: give back the space that our own spares take, or stop with the last good checkpoint intact."""
+"""A full disk: give back the space that our own backups take, or stop with the last good checkpoint intact."""
 
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis

@@ -34,8 +34,8 @@ class LostNode:
     signal: str = ""  # on which it left
 
 
-def combine(testimonies: Sequence[NodeEvidence]) -> Evidence:
-    parts = [testimony.evidence for testimony in testimonies]
+def combine(nodes_evidence: Sequence[NodeEvidence]) -> Evidence:
+    parts = [node_evidence.evidence for node_evidence in nodes_evidence]
     if len(parts) == 1:
         return parts[0]
     return Evidence(
@@ -47,17 +47,17 @@ def combine(testimonies: Sequence[NodeEvidence]) -> Evidence:
     )
 
 
-def diagnose_job(testimonies: Sequence[NodeEvidence], losses: Sequence[LostNode]) -> Diagnosis | None:
+def diagnose_job(nodes_evidence: Sequence[NodeEvidence], losses: Sequence[LostNode]) -> Diagnosis | None:
     """None if the attempt succeeded. On several nodes, `facts["node"]` names the one at fault where that is known."""
-    evidence = combine(testimonies)
+    evidence = combine(nodes_evidence)
     if losses:
         return replace(_lost(losses), evidence=_slim(evidence, None))
-    if not any(t.evidence.finding or any(exit.code for exit in t.evidence.exits) for t in testimonies):
+    if not any(t.evidence.finding or any(exit.code for exit in t.evidence.exits) for t in nodes_evidence):
         return None
-    if len(testimonies) == 1:
+    if len(nodes_evidence) == 1:
         return diagnose(evidence)
-    diagnosis, witness = _weigh(testimonies, diagnose(evidence))
-    node = next((t.node for t in testimonies if diagnosis.rank in t.ranks), None)
+    diagnosis, witness = _weigh(nodes_evidence, diagnose(evidence))
+    node = next((t.node for t in nodes_evidence if diagnosis.rank in t.ranks), None)
     if diagnosis.cause == Cause.HOST_OOM:  # which is about a node, and often about no rank
         node = node or witness
     return on_node(replace(diagnosis, evidence=_slim(evidence, diagnosis.rank)), node)
@@ -67,17 +67,17 @@ def on_node(diagnosis: Diagnosis, node: str | None) -> Diagnosis:
     return replace(diagnosis, facts={**diagnosis.facts, "node": node}) if node else diagnosis
 
 
-def _weigh(testimonies: Sequence[NodeEvidence], by_exits: Diagnosis) -> tuple[Diagnosis, str | None]:
+def _weigh(nodes_evidence: Sequence[NodeEvidence], by_exits: Diagnosis) -> tuple[Diagnosis, str | None]:
     """The diagnosis that explains the others, and the node that made it."""
-    findings = [(t.evidence.finding, t) for t in testimonies if t.evidence.finding]
+    findings = [(t.evidence.finding, t) for t in nodes_evidence if t.evidence.finding]
     failed = [exit for exit in by_exits.evidence.exits if exit.code]
     first_exit = min((exit.at for exit in failed if exit.rank == by_exits.rank), default=float("inf"))
 
     def precedence(pair: tuple[Diagnosis, NodeEvidence]) -> tuple[int, float]:
-        finding, testimony = pair
-        if testimony.found_at is not None and testimony.found_at < first_exit:
-            return 0, testimony.found_at
-        if by_exits.rank in testimony.ranks:
+        finding, node_evidence = pair
+        if node_evidence.found_at is not None and node_evidence.found_at < first_exit:
+            return 0, node_evidence.found_at
+        if by_exits.rank in node_evidence.ranks:
             return 1, 0  # the culprit's own node knows more than its exit shows
         only_victims = by_exits.rank is None or by_exits.cause in SECONDARY_CAUSES
         return 2 if only_victims and finding.rank is not None else 3, 0

@@ -48,7 +48,7 @@ class StallTimer:
         self.seconds = self._fetching_for = 0.0
         self.steps, self._activity, self._fed, self._excused = steps, activity, fed, False
 
-    def excuse(self) -> None:
+    def keep_waiting(self) -> None:
         """This wait is no step, so it says nothing about how long steps take."""
         self._excused = True
 
@@ -107,20 +107,20 @@ class KeepWaiting:
 
 
 def judge(
-    views: Sequence[RankView], quiet: StallTimer, step: int, history: History, sure: bool = False
+    views: Sequence[RankView], stall: StallTimer, step: int, history: History, sure: bool = False
 ) -> Diagnosis | KeepWaiting | None:
     """None if it is too soon to say."""
     if any(view.in_debugger for view in views) or (len(views) > 1 and all(view.stopped for view in views)):
         return KeepWaiting()  # someone is at work on the job, and needs no telling
     awaited = [view for view in views if not _waits(view, views)]
     stopped = next((view for view in views if view.stopped), None)
-    excused = [view for view in awaited if not (view.in_a_step and _under_way(view, quiet, history))]
+    excused = [view for view in awaited if not (view.in_a_step and _under_way(view, stall, history))]
     if not awaited:  # old torch also counts sends and receives, so that a pipeline's middle stage is always ahead
         excused = [view for view in views if not (view.in_a_step or _waits(view, [view]))]
-    if not stopped and (excused or not (awaited or quiet.steps)):
+    if not stopped and (excused or not (awaited or stall.steps)):
         view = (excused or views)[0]
         where = f"rank {view.rank} is at {stacks.place(view.own_stack) or '?'}"
-        head = f"no progress for {quiet.seconds:.0f} s: {where}; it may be at honest work, so healrun waits"
+        head = f"no progress for {stall.seconds:.0f} s: {where}; it may be at honest work, so healrun waits"
         return KeepWaiting("\n".join([head, *stacks.lines(view.own_stack, 6)]), where)
 
     culprit = stopped or min(awaited, key=lambda view: (view.busy, view.fetch is None), default=None)
@@ -128,7 +128,7 @@ def judge(
     deadlines = DEADLINES_IF_BUSY if any(view.busy for view in awaited) and not stopped else 1
     # The wait may have been honest after all, so each verdict at a place doubles the patience there.
     deadlines *= 2 ** sum(bool(found.place) and failure.diagnosis.place == found.place for failure in history.recent)
-    return found if sure or quiet.seconds >= deadlines * quiet.deadline else None
+    return found if sure or stall.seconds >= deadlines * stall.deadline else None
 
 
 def explain_timeout(views: Sequence[RankView], step: int) -> Diagnosis | None:
@@ -142,10 +142,10 @@ def explain_timeout(views: Sequence[RankView], step: int) -> Diagnosis | None:
     return replace(found, summary=f"a collective timed out because rank {late.rank} {doing}", facts=facts)
 
 
-def _under_way(view: RankView, quiet: StallTimer, history: History) -> bool:
+def _under_way(view: RankView, stall: StallTimer, history: History) -> bool:
     """Past start-up. So is a retry that has come straight back to where it hung."""
     place = stacks.place(view.own_stack)
-    return bool(quiet.steps) or any(
+    return bool(stall.steps) or any(
         f.diagnosis.cause == Cause.HANG and f.diagnosis.place == place for f in history.recent
     )
 

@@ -35,29 +35,31 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Placement:
-    seats: tuple[Assignment, ...]
+    assignments: tuple[Assignment, ...]
     remedies: tuple[Remedy, ...] = ()
 
 
-def spread(seats: Sequence[Assignment], world_size: int) -> tuple[Assignment, ...]:
+def spread(assignments: Sequence[Assignment], world_size: int) -> tuple[Assignment, ...]:
     """The seats with so many ranks between them, taken from the fullest first. A seat with none is dropped."""
-    ranks = [seat.ranks for seat in seats]
+    ranks = [assignment.ranks for assignment in assignments]
     while sum(ranks) > world_size:
         ranks[max(range(len(ranks)), key=lambda n: (ranks[n], n))] -= 1
     while sum(ranks) < world_size:  # ranks share the GPUs
         ranks[ranks.index(min(ranks))] += 1
-    return tuple(replace(seat, ranks=count) for seat, count in zip(seats, ranks, strict=True) if count)
+    return tuple(
+        replace(assignment, ranks=count) for assignment, count in zip(assignments, ranks, strict=True) if count
+    )
 
 
 def in_their_old_places(before: Sequence[Assignment], offers: Sequence[Assignment]) -> list[Assignment]:
     """Newcomers fill the gaps, so that a node which keeps its shard on its own disk keeps its ranks too."""
     by_id = {offer.id: offer for offer in offers}
-    newcomers = iter([offer for offer in offers if all(seat.id != offer.id for seat in before)])
-    placed = [by_id.get(seat.id) or next(newcomers, None) for seat in before]
+    newcomers = iter([offer for offer in offers if all(assignment.id != offer.id for assignment in before)])
+    placed = [by_id.get(assignment.id) or next(newcomers, None) for assignment in before]
     return [*filter(None, placed), *newcomers]
 
 
-def reseat(
+def place(
     before: Sequence[Assignment],
     offers: Sequence[Assignment],
     nodes: tuple[int, int],
@@ -71,7 +73,7 @@ def reseat(
 
     `offers` are the nodes at hand, in the order of their ranks, each with the most that it can run.
     """
-    had = {seat.id: seat.ranks for seat in before}
+    had = {assignment.id: assignment.ranks for assignment in before}
     staying = [offer for offer in offers if offer.id in had]
     room = (nodes[1] if grow else max(len(before), nodes[0])) - len(staying)
     joining = [offer for offer in offers if offer.id not in had][:room]
@@ -81,8 +83,8 @@ def reseat(
     if len(chosen) < nodes[0]:
         return f"the job needs {units.plural(nodes[0], 'node')} and has {len(chosen)}"
     stayed = {offer.id for offer in staying}
-    gone = [seat.name for seat in before if seat.id not in stayed]
-    names = ", ".join(seat.name for seat in joining)
+    gone = [assignment.name for assignment in before if assignment.id not in stayed]
+    names = ", ".join(assignment.name for assignment in joining)
     remedies = []
     if gone and joining:
         reason = f"{names} takes the place of {', '.join(gone)}"
@@ -102,8 +104,8 @@ def reseat(
     for rung in resize(batching(script, plan, history), most, why, fix, plan):
         world_size = plan.apply(rung).world_size
         if not (forbidden := limits.forbid(rung)):
-            seats = spread([replace(offer, ranks=n) for offer, n in zip(chosen, share, strict=True)], world_size)
-            return Placement(seats, (*remedies, *rung))
+            assignments = spread([replace(offer, ranks=n) for offer, n in zip(chosen, share, strict=True)], world_size)
+            return Placement(assignments, (*remedies, *rung))
     return str(forbidden)
 
 

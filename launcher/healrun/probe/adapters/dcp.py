@@ -8,7 +8,7 @@ from typing import Any
 
 from ..checkpoints import backups, saves
 from ..checkpoints.contents import Contents
-from ..protocol.files import mark_at, path_of
+from ..protocol.files import content_id_at, path_of
 from ..runtime import channel, ranks
 from ..runtime.hooks import guarded, on_import, patch
 from ..training import steps
@@ -78,4 +78,4 @@ def _report_load(reader: Any) -> None:
     names = [".metadata", *(name for name in os.listdir(folder) if name.startswith(f"__{ranks.rank()}_"))]
     for path in (os.path.join(folder, name) for name in names):
         backups.watch(path)
-        channel.send("loaded", path=path, mark=mark_at(path), kinds=sorted(_KINDS))
+        channel.send("loaded", path=path, content_id=content_id_at(path), kinds=sorted(_KINDS))

@@ -1,8 +1,8 @@
-"""Keeps a spare of each checkpoint file, and follows what the script does to the file afterwards.
+"""Keeps a backup of each checkpoint file, and follows what the script does to the file afterwards.
 
-A spare is a hard link, so it costs no copy. Before an overwrite in place the file's name is unlinked, which
-leaves the old bytes to the spare. Where links are not supported the file is renamed away at that moment.
-The supervisor decides when a spare is released.
+A backup is a hard link, so it costs no copy. Before an overwrite in place the file's name is unlinked, which
+leaves the old bytes to the backup. Where links are not supported the file is renamed away at that moment.
+The supervisor decides when a backup is released.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import os
 import stat
 from typing import Any, Callable
 
-from ..protocol.files import HIDDEN, PRIVATE, SPARE, hidden_folder, mark_at, moved, path_of
+from ..protocol.files import BACKUP_SUFFIX, HIDDEN, PRIVATE, content_id_at, hidden_folder, moved, path_of
 from ..runtime import channel
 from ..runtime.hooks import on_audit
 from ..runtime.plan import PLAN, on_renewal
@@ -54,7 +54,7 @@ def watches(path: str) -> bool:
 
 
 def keep(path: str, doomed: bool = False) -> str | None:
-    """Give the file a spare and return its path. A doomed file is left behind empty, with the same mode."""
+    """Give the file a backup and return its path. A doomed file is left behind empty, with the same mode."""
     if path in _busy:
         return None
     _busy.add(path)
@@ -63,17 +63,17 @@ def keep(path: str, doomed: bool = False) -> str | None:
         if not stat.S_ISREG(status.st_mode) or not status.st_size:
             return None
         folder = hidden_folder(path, PLAN["job"])
-        name = f"{os.path.basename(path)[:150]}.{status.st_ino}-{status.st_mtime_ns}{SPARE}"
-        spare = os.path.join(folder, name)
+        name = f"{os.path.basename(path)[:150]}.{status.st_ino}-{status.st_mtime_ns}{BACKUP_SUFFIX}"
+        backup = os.path.join(folder, name)
         os.makedirs(folder, PRIVATE, exist_ok=True)
         try:
-            os.link(path, spare)
+            os.link(path, backup)
         except FileExistsError:
             pass
         except OSError:
             if not doomed:
                 return None
-            os.rename(path, spare)
+            os.rename(path, backup)
         if doomed:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
@@ -81,7 +81,7 @@ def keep(path: str, doomed: bool = False) -> str | None:
             with contextlib.suppress(OSError):
                 os.chmod(path, stat.S_IMODE(status.st_mode))
                 os.chown(path, status.st_uid, status.st_gid)
-        return spare
+        return backup
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -94,12 +94,12 @@ def keep(path: str, doomed: bool = False) -> str | None:
 def before_overwrite(path: str | None) -> None:
     for hook in before_any_overwrite:
         hook(path)
-    if path and (path in _watched or _linked_to_a_spare(path)) and os.access(path, os.W_OK):
+    if path and (path in _watched or _linked_to_a_backup(path)) and os.access(path, os.W_OK):
         _rescue(path, doomed=True)
 
 
-def _linked_to_a_spare(path: str) -> bool:
-    """Another process saved it. Writing in place would destroy the spare too."""
+def _linked_to_a_backup(path: str) -> bool:
+    """Another process saved it. Writing in place would destroy the backup too."""
     try:
         return os.stat(path).st_nlink > 1 and os.path.isdir(hidden_folder(path, PLAN["job"]))
     except OSError:
@@ -109,11 +109,11 @@ def _linked_to_a_spare(path: str) -> bool:
 def _rescue(path: str, doomed: bool, replaced: bool = True) -> None:
     if path in _busy:
         return
-    mark = mark_at(path)
+    content_id = content_id_at(path)
     # Where no link can be made, only moving the file away saves it.
-    spare = mark and ((not doomed and keep(path)) or keep(path, doomed=True))
-    if spare:
-        channel.send("kept", path=path, mark=mark, spare=spare, replaced=replaced)
+    backup = content_id and ((not doomed and keep(path)) or keep(path, doomed=True))
+    if backup:
+        channel.send("kept", path=path, content_id=content_id, backup=backup, replaced=replaced)
 
 
 def entry_of(path: Any, folder: int | None = -1) -> str:

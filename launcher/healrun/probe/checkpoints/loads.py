@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Callable
 
-from ..protocol.files import mark_at, mark_in, path_of
+from ..protocol.files import content_id_at, content_id_in, path_of
 from ..runtime import channel, errors, ranks
 from ..runtime.hooks import guarded, on_audit, on_import, patch
 from ..runtime.plan import OVERRIDES, PLAN
@@ -25,7 +25,7 @@ _failed: dict[str, Any] = {}
 def install() -> None:
     on_import("torch.serialization", lambda module: patch(module, "load", _load))
     on_audit("open", _opening)
-    errors.witnesses.append(_witness)
+    errors.error_details.append(_error_details)
     steps.at_first_step.append(_look_for_loading_code)
 
 
@@ -55,19 +55,19 @@ def _opening(path: Any, mode: Any, flags: int) -> None:
 
 
 def _identify(source: Any, opened: Any) -> tuple[str | None, str | None]:
-    """The path and mark of what is being loaded."""
+    """The path and content id of what is being loaded."""
     path = path_of(source)
     if path:
-        return path, mark_at(path)
-    mark, path = mark_in(source), path_of(opened)
-    return (path if mark and mark_at(path) == mark else None), mark
+        return path, content_id_at(path)
+    content_id, path = content_id_in(source), path_of(opened)
+    return (path if content_id and content_id_at(path) == content_id else None), content_id
 
 
 @guarded
 def _is_own(source: Any, opened: Any) -> bool:
     """Whether this job wrote it. Unpickling runs code, so both the place and the content must agree."""
-    path, mark = _identify(source, opened)
-    return path in PLAN.get("checkpoint_files", ()) and mark in PLAN.get("own_marks", ())
+    path, content_id = _identify(source, opened)
+    return path in PLAN.get("checkpoint_files", ()) and content_id in PLAN.get("own_content_ids", ())
 
 
 @guarded
@@ -78,12 +78,12 @@ def _report(loaded: Any, source: Any, opened: Any) -> None:
         return
     if _loads > _MOST_LOADS_INSPECTED and path_of(source) not in PLAN.get("checkpoint_files", ()):
         return
-    path, mark = _identify(source, opened)
+    path, content_id = _identify(source, opened)
     kinds = Contents(loaded, path).kinds
     if kinds:
         if path:
             backups.watch(path)
-        channel.send("loaded", path=path, mark=mark, kinds=sorted(kinds))
+        channel.send("loaded", path=path, content_id=content_id, kinds=sorted(kinds))
 
 
 @guarded
@@ -106,7 +106,7 @@ def _note_failure(error: Exception, source: Any, opened: Any) -> None:
 
 
 @guarded
-def _witness(chain: list[BaseException]) -> dict[str, Any]:
+def _error_details(chain: list[BaseException]) -> dict[str, Any]:
     if _failed.get("path") and _failed["error"] in map(id, chain):
         return {"loading": _failed["path"], "loading_own": _failed["own"]}
     return {}

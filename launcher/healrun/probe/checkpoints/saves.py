@@ -10,7 +10,7 @@ import os
 import threading
 from typing import Any, Callable, Iterator
 
-from ..protocol.files import mark_at, mark_in, path_of, pattern_of
+from ..protocol.files import content_id_at, content_id_in, path_of, pattern_of
 from ..runtime import channel, ranks
 from ..runtime.hooks import guarded, on_audit, on_import, patch
 from ..training import steps
@@ -32,7 +32,7 @@ class Save:
     def __init__(self, path: str | None, kinds: set[str], nan: str | None, step: int | None = None) -> None:
         self.number, self.path, self.nan = next(_numbers), path, nan
         self.stream: Any = None  # a compressor or the like, which has the last bytes until it is closed
-        self.mark: str | None = None  # of the buffer that was saved to
+        self.content_id: str | None = None  # of the buffer that was saved to
         self.candidates: list[str] = []  # files that the buffer may have been written to
         background = threading.current_thread() is not threading.main_thread() and not steps.in_training_thread()
         self.step: int = step or (_background_step(path) if background and path else steps.position())
@@ -45,16 +45,16 @@ class Save:
         channel.send("saving", number=self.number, path=path, step=self.step, **self._facts)
 
     def end(self, complete: bool) -> None:
-        mark = spare = None
+        content_id = backup = None
         if complete and self.path:
             backups.watch(self.path)
-            mark = mark_at(self.path)
+            content_id = content_id_at(self.path)
             # A buffer that went to the system's temporary folder is about to be moved to its real place.
-            passing = self.mark and os.path.dirname(self.path) == _temporary_folder()
-            spare = None if self.nan or passing else backups.keep(self.path)
+            passing = self.content_id and os.path.dirname(self.path) == _temporary_folder()
+            backup = None if self.nan or passing else backups.keep(self.path)
             steps.describe_next_steps()
             sidecars.saved(self.path, self.step)
-        channel.send("saved", number=self.number, mark=mark, spare=spare)
+        channel.send("saved", number=self.number, content_id=content_id, backup=backup)
         for hook in on_nan if self.nan else ():
             hook()
 
@@ -150,8 +150,8 @@ def _end(save: Save, target: Any, complete: bool) -> None:
         return
     save.end(complete)
     if complete and not save.path:
-        save.mark = mark_in(target)
-        if save.mark:
+        save.content_id = content_id_in(target)
+        if save.content_id:
             _waiting[:] = [*_waiting[-7:], save]
 
 
@@ -168,7 +168,7 @@ def settle() -> None:
         if save.stream is not None:
             arrived = getattr(save.stream, "closed", True)
         else:
-            path = next((path for path in save.candidates if mark_at(path) == save.mark), None)
+            path = next((path for path in save.candidates if content_id_at(path) == save.content_id), None)
             arrived = path is not None
         if arrived and save in _waiting:
             _waiting.remove(save)

@@ -38,7 +38,7 @@ def folder_saved(folder: str, step: int) -> None:
     paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
     for path in paths[:_MOST_IN_A_FOLDER] if ranks.rank() == 0 else ():
         backups.watch(path)
-        channel.send("companion", path=path, step=step)
+        channel.send("sidecar", path=path, step=step)
 
 
 def _catch_up() -> int:
@@ -79,4 +79,4 @@ def _report() -> None:
         if not reported and os.path.dirname(path) in near and path not in _saved:
             _opened[path] = True
             backups.watch(path)
-            channel.send("companion", path=path, step=_step)
+            channel.send("sidecar", path=path, step=_step)

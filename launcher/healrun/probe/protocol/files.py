@@ -1,4 +1,4 @@
-"""How checkpoint files are told apart and where their spares go. The supervisor uses this too."""
+"""How checkpoint files are told apart and where their backups go. The supervisor uses this too."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import zlib
 from typing import IO, Any
 
 HIDDEN = ".healrun"
-SPARE = ".spare"
+BACKUP_SUFFIX = ".spare"
 PRIVATE = 0o700  # of a job's own folder in there, which may stand outside the folder that shielded its files
 
 _STEP_FOLDER = re.compile(r"(tmp.)?(checkpoint|ckpt|(global.)?step|epoch|iter(ation)?)[-_=]?\d+(.tmp)?")
@@ -25,7 +25,7 @@ _SAMPLE_SIZE = 4096
 _TAIL_SIZE = 65536
 
 
-def mark_of(file: IO[bytes]) -> str:
+def content_id_of(file: IO[bytes]) -> str:
     """A cheap name for a file's content, which follows it through renames, copies and buffers.
 
     The tail of a zip file lists the CRC of every record, so little has to be read.
@@ -39,26 +39,26 @@ def mark_of(file: IO[bytes]) -> str:
     return f"{size}-{digest:08x}{zlib.crc32(file.read()):08x}"
 
 
-def size_of(mark: str) -> int:
-    return int(mark.partition("-")[0])
+def size_of(content_id: str) -> int:
+    return int(content_id.partition("-")[0])
 
 
-def mark_at(path: str | None) -> str | None:
+def content_id_at(path: str | None) -> str | None:
     if not path or not os.path.isfile(path):
         return None
     try:
         with open(path, "rb") as file:
-            return mark_of(file)
+            return content_id_of(file)
     except OSError:
         return None
 
 
-def mark_in(buffer: Any) -> str | None:
+def content_id_in(buffer: Any) -> str | None:
     if not isinstance(buffer, io.BytesIO) or buffer.closed:
         return None
     position = buffer.tell()
     try:
-        return mark_of(buffer)
+        return content_id_of(buffer)
     finally:
         buffer.seek(position)
 

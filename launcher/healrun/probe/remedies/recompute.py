@@ -23,7 +23,7 @@ _blocks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
-    errors.witnesses.append(_witness)
+    errors.error_details.append(_error_details)
     if OVERRIDES.get("recompute_blocks"):
         on_import("torch.nn.modules.module", _watch_first_forward)
 
@@ -113,7 +113,7 @@ def _as_before(buffers: list[tuple[Any, str, Any]], draws: list[tuple[Any, Any]]
 
 
 @guarded
-def _witness(chain: list[BaseException]) -> dict[str, Any]:
+def _error_details(chain: list[BaseException]) -> dict[str, Any]:
     """After an out-of-memory error: what the model needs whatever the batch, and whether it has blocks."""
     import traceback
 

@@ -17,7 +17,7 @@ _failed: dict[str, Any] = {}
 
 def install() -> None:
     on_import("torch.distributed.rendezvous", _patch_rendezvous)
-    errors.witnesses.append(lambda chain: _failed)
+    errors.error_details.append(lambda chain: _failed)
 
 
 def _patch_rendezvous(rendezvous: Any) -> None:

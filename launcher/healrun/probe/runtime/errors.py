@@ -14,7 +14,7 @@ from .source import PROBE, is_users_code
 _LONGEST_CHAIN = 4
 
 # Other hooks add a function here that tells what they know about a chain of exceptions.
-witnesses: list[Callable[[list[BaseException]], dict[str, Any]]] = []
+error_details: list[Callable[[list[BaseException]], dict[str, Any]]] = []
 # And here, what may take long or touch the GPU. They get the exception and its frames, once it has been reported.
 after_report: list[Callable[[BaseException | None, list[Any]], None]] = []
 _heard: BaseException | None = None  # by the audit event
@@ -102,8 +102,8 @@ def report(error: BaseException, kind: str = "error", uncaught: bool = False) ->
             break
         chain.insert(0, earlier)
     facts: dict[str, Any] = {}
-    for witness in witnesses:
-        facts.update(witness(chain) or {})
+    for details in error_details:
+        facts.update(details(chain) or {})
     parts = traceback.format_exception(type(error), error, error.__traceback__)
     channel.send(
         kind,

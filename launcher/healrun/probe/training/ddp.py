@@ -20,7 +20,7 @@ def install() -> None:
     # Patched in place, so that subclasses get it too.
     on_import("torch.nn.parallel.distributed", lambda m: patch(m.DistributedDataParallel, "__init__", _init))
     on_import("torch.utils.checkpoint", _patch_checkpointing)
-    errors.witnesses.append(_witness)
+    errors.error_details.append(_error_details)
     steps.at_first_step.append(_note_other_parallelism)
 
 
@@ -80,7 +80,7 @@ def _patch_checkpointing(module: Any) -> None:
 
 
 @guarded
-def _witness(chain: list[BaseException]) -> dict[str, Any]:
+def _error_details(chain: list[BaseException]) -> dict[str, Any]:
     import traceback
 
     for error in chain:
