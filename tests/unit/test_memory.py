@@ -10,7 +10,8 @@ from healrun.system.errors import UsageError
 from healrun.template import Template
 from healrun.watchers.memory import MemoryWatcher
 from healrun.watchers.watcher import AttemptContext
-from healrun_policies import Cause, Grade, History, Option, Plan
+from healrun_policies import Cause, Evidence, Exit, Grade, History, Option, Plan
+from healrun_policies.diagnosis.diagnose import diagnose
 from healrun_policies.diagnosis.footprint import Footprint, Sample, about_to_be_killed, leak_in
 from healrun_policies.planning.decide import Limits
 from ladders import Story, failure
@@ -68,7 +69,7 @@ def watcher(tmp_path):
 
 
 def test_a_sigkill_is_an_oom_only_if_the_kernels_count_rose(watcher, tmp_path):
-    killed = replace(failure("killed"), summary="rank 1 was killed by SIGKILL")
+    killed = diagnose(Evidence((Exit(1, -9),)))
     assert watcher.inspect(killed).cause == Cause.KILLED
     write(tmp_path / "sys/fs/cgroup/slurm/job/step/memory.events", "oom_kill 3")
     assert watcher.inspect(killed).cause == Cause.HOST_OOM

@@ -72,7 +72,7 @@ def _problem(found: Drill, report: Report) -> str | None:
 
 def _cures(found: Drill, problem: str | None, settings: Settings) -> Iterator[tuple[str, bool, str]]:
     script = replace(found.script, named=named_options(settings.batch_args, settings.args, found.script))
-    now, workers = batching(script, Plan(settings.ranks), History()), script.facts.get("workers")
+    now, workers = batching(script, Plan(settings.ranks), History()), script.known.workers
     hint = (
         "see below" if problem and "--resume-arg" in problem else "see below; --resume-arg names a script's own option"
     )

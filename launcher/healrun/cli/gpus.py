@@ -39,7 +39,7 @@ def gpus(test: bool, release: list[str], as_json: bool) -> int:
         {
             **{name: getattr(reading, name) for name in ("index", "uuid", "name", "total", "used", "temperature")},
             "holders": [{"pid": pid, "used": used} for pid, used in reading.holders],
-            "flaw": flaws.get(reading.id),
+            "flaw": flaws[reading.id].text if reading.id in flaws else None,
             "throttling": throttling(reading),
             "quarantine": asdict(entries[reading.id]) if reading.id in entries else None,
             "self_test": str(results[reading.id]) if reading.id in results else None,

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from healrun_policies import Cause, Diagnosis, History, Plan, Remedy
-from healrun_policies.diagnosis.gpu_faults import REBOOT, SUSPECT_CAUSES, ambiguous_xids, follows_the_gpu, streak_on
+from healrun_policies.diagnosis.gpu_faults import SUSPECT_CAUSES, GpuFlaw, ambiguous_xids, follows_the_gpu, streak_on
+from healrun_policies.model.facts import Facts
 from healrun_policies.planning.gpu_remedies import avoid_at_start
 from healrun_policies.units import size
 
@@ -42,11 +43,11 @@ class Gpus:
             raise UsageError(f"too few fit GPUs for this job. {reasons}; see `healrun gpus`")
         elif unfit:  # it may not use a GPU at all
             self._warn(f"too few GPUs are fit to leave out {reasons}")
-        return tuple(remedy for remedy in remedies if "devices" in remedy.overrides)
+        return tuple(remedy for remedy in remedies if remedy.switches.devices)
 
     def room_for(self, ranks: int, plan: Plan) -> int:
         """How many of so many ranks have a GPU under this plan. Ranks that share GPUs all do."""
-        devices = plan.overrides.get("devices")
+        devices = plan.switches.devices
         return min(ranks, len(devices)) if devices and ranks <= len(self.host.given) else ranks
 
     def before_attempt(self, wait: Callable[[Callable[[], bool], float], object]) -> None:
@@ -65,16 +66,16 @@ class Gpus:
 
     def for_probe(self, plan: Plan) -> dict[str, Any] | None:
         """The GPUs to show, once the plan has chosen any. Until then the user's own setting stands."""
-        if "devices" not in plan.overrides:
+        if not plan.switches.devices:
             return None
         order = self.host.by_ordinal
         # Some libraries cannot parse UUIDs. But CUDA may or may not count a lost GPU, so then numbers are unsafe.
         lost = any(reading.lost for reading in self.host.monitor.latest())
         return {
             "all": order,
-            "chosen": plan.overrides["devices"],
-            "names": {uuid: uuid if lost else str(order.index(uuid)) for uuid in plan.overrides["devices"]},
-            "by_rank": "gpus_seen" in plan.overrides,
+            "chosen": plan.switches.devices,
+            "names": {uuid: uuid if lost else str(order.index(uuid)) for uuid in plan.switches.devices},
+            "by_rank": plan.switches.gpus_seen,
         }
 
     def note_device(self, peer: ProbedProcess, message: dict[str, Any], plan: Plan) -> None:
@@ -87,60 +88,60 @@ class Gpus:
             # With no sign of CUDA and no GPU named by anyone, it is a job for the CPU.
             index = 0 if len(shown) == 1 else message["index"]
             self.of_rank.update({peer.best_rank: shown[index]} if index < len(shown) else {})
-        if message["assigned"] and shown and "gpus_seen" not in plan.overrides:
+        if message["assigned"] and shown and not plan.switches.gpus_seen:
             self._given = shown if len(shown) > 1 else list(dict.fromkeys(g for _, g in sorted(self.of_rank.items())))
 
     def in_use(self) -> list[str]:
         return list(dict.fromkeys(uuid for _, uuid in sorted(self.of_rank.items())))
 
-    def blame(self, uuid: str, why: str, diagnosis: Diagnosis | None = None) -> Diagnosis:
+    def blame(self, uuid: str, flaw: GpuFlaw, diagnosis: Diagnosis | None = None) -> Diagnosis:
         rank = next((rank for rank, theirs in sorted(self.of_rank.items()) if theirs == uuid), None)
-        summary = f"{self.host.label(uuid)} under rank {rank} is at fault: {why}"
-        facts = {**(diagnosis.facts if diagnosis else {}), "gpu": uuid, "proof": why}
+        summary = f"{self.host.label(uuid)} under rank {rank} is at fault: {flaw.text}"
         if diagnosis is None:
-            return Diagnosis(Cause.GPU_FAULT, rank, summary, facts=facts)
-        return replace(
-            diagnosis, cause=Cause.GPU_FAULT, rank=rank, summary=f"{summary}; {diagnosis.summary}", facts=facts
-        )
+            diagnosis = Diagnosis(Cause.GPU_FAULT, rank, summary)
+        else:
+            diagnosis = replace(diagnosis, cause=Cause.GPU_FAULT, rank=rank, summary=f"{summary}; {diagnosis.summary}")
+        return diagnosis.with_facts(Facts(gpu=uuid, proof=flaw.text, host_wide=flaw.host_wide))
 
     def reconsider(self, diagnosis: Diagnosis, plan: Plan, history: History) -> Diagnosis:
-        """The diagnosis with what the GPUs have to say. One that is found bad goes into quarantine."""
+        """Return the diagnosis with what the GPUs have to say. One that is found bad goes into quarantine."""
         if not self._given:
             return diagnosis
         readings = {reading.id: reading for reading in self.host.monitor.fresh()}
-        facts = dict(diagnosis.facts)
         if (uuid := self.of_rank.get(-1 if diagnosis.rank is None else diagnosis.rank)) and uuid in readings:
             reading = readings[uuid]
-            facts.update(gpu=uuid, xids=ambiguous_xids(reading.xids[self._xids_before.get(uuid, 0) :]))
+            xids = ambiguous_xids(reading.xids[self._xids_before.get(uuid, 0) :])
+            diagnosis = diagnosis.with_facts(Facts(gpu=uuid, xids=xids))
             if diagnosis.cause == Cause.DEVICE_OOM and (reading.used or 0) > 2 * _SLACK and reading.holders:
-                facts["held_by"] = ", ".join(f"process {pid} ({size(used or 0)})" for pid, used in reading.holders[:4])
-        diagnosis = replace(diagnosis, facts=facts)
-        if "proof" not in facts and (found := self._proof(diagnosis, history)):
+                held_by = ", ".join(f"process {pid} ({size(used or 0)})" for pid, used in reading.holders[:4])
+                diagnosis = diagnosis.with_facts(Facts(held_by=held_by))
+        if not diagnosis.known.proof and (found := self._proof(diagnosis, history)):
             diagnosis = self.blame(*found, diagnosis)
-        # A quarantine would outlast the reboot that cures it.
-        if diagnosis.facts.get("proof", REBOOT) != REBOOT and diagnosis.facts["gpu"].startswith("GPU-"):
-            self.host.quarantine.add(diagnosis.facts["gpu"], diagnosis.facts["proof"], self.job, time.time())
+        # For a host-wide flaw, a quarantine would outlast the reboot that cures it.
+        facts = diagnosis.known
+        if facts.proof and not facts.host_wide and facts.gpu and facts.gpu.startswith("GPU-"):
+            self.host.quarantine.add(facts.gpu, facts.proof, self.job, time.time())
 
-        chosen, unfit = plan.overrides.get("devices", self._given), self.host.unfit()
-        chosen = chosen if "gpus_seen" in plan.overrides else [uuid for uuid in self._given if uuid in chosen]
+        chosen, unfit = plan.switches.devices or self._given, self.host.unfit()
+        chosen = chosen if plan.switches.gpus_seen else [uuid for uuid in self._given if uuid in chosen]
         used = self.in_use()
         spares = tuple(uuid for uuid in chosen if uuid not in used and uuid not in unfit)
         evidence = replace(diagnosis.evidence, gpus=tuple(used), spare_gpus=spares)
         return replace(diagnosis, evidence=evidence)
 
-    def _proof(self, diagnosis: Diagnosis, history: History) -> tuple[str, str] | None:
+    def _proof(self, diagnosis: Diagnosis, history: History) -> tuple[str, GpuFlaw] | None:
         flaws = self.host.flaws(self.host.monitor.latest())
-        suspect = diagnosis.facts.get("gpu")
+        suspect = diagnosis.known.gpu
         if flawed := [uuid for uuid in (suspect, *self.in_use()) if uuid and uuid in flaws]:
-            worst = min(flawed, key=lambda uuid: flaws[uuid] == REBOOT)
+            worst = min(flawed, key=lambda uuid: flaws[uuid].host_wide)
             return worst, flaws[worst]
         if not suspect:
             return None
         if why := follows_the_gpu(diagnosis, history):
-            return suspect, why
+            return suspect, GpuFlaw(why)
         repeated = diagnosis.cause in SUSPECT_CAUSES and len(streak_on(diagnosis, history)) == 2
         if (repeated or diagnosis.cause == Cause.GPU_FAULT) and (result := self_test(self._python, suspect)).flaw:
-            return suspect, f"its self-test {result}"
+            return suspect, GpuFlaw(f"its self-test {result}")
         return None
 
 

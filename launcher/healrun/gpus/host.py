@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from healrun_policies.diagnosis.gpu_faults import REBOOT, Reading, flaw_in, visible
+from healrun_policies.diagnosis.gpu_faults import GpuFlaw, Reading, flaw_in, visible
 
 from .monitor import Monitor
 from .nvidia.cuda import VISIBLE, cuda_uuids
@@ -21,16 +21,16 @@ class Host:
     def resolve(self, listed: str | None) -> list[str]:
         return visible(listed, self.by_ordinal)
 
-    def flaws(self, readings: list[Reading]) -> dict[str, str]:
+    def flaws(self, readings: list[Reading]) -> dict[str, GpuFlaw]:
         """What NVML has against each GPU, those with evidence of their own first."""
         before = {reading.id: reading for reading in self.at_start}
         found = [(r.id, flaw) for r in readings if (flaw := flaw_in(r, before.get(r.id, r)))]
-        return dict(sorted(found, key=lambda pair: pair[1] == REBOOT))
+        return dict(sorted(found, key=lambda pair: pair[1].host_wide))
 
     def unfit(self) -> dict[str, str]:
         entries = self.quarantine.entries(time.time()) if self.at_start else {}
         held = {uuid: f"it is in quarantine ({entry.reason})" for uuid, entry in entries.items()}
-        return held | self.flaws(self.monitor.latest())
+        return held | {uuid: flaw.text for uuid, flaw in self.flaws(self.monitor.latest()).items()}
 
     def label(self, uuid: str) -> str:
         index = next((reading.index for reading in self.at_start if reading.id == uuid), "?")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis, Evidence, Script
 from healrun_policies.diagnosis.across import LostNode, combine, diagnose_job, on_node
+from healrun_policies.model.facts import Facts
 
 from ..checkpoints.catalog import Key
 from ..node.agent import NodeAgent
@@ -64,7 +65,7 @@ class FailureAnalysis:
     def choose_checkpoint(self, state: JobState) -> None:
         """Rules out those that the next attempt must not, or cannot, resume from."""
         checkpoints = self._node.checkpoints
-        checkpoints.roll_back(state.plan.overrides.get("roll_back"))
+        checkpoints.roll_back(state.plan.switches.roll_back)
         good = checkpoints.catalog.good()
         blind = [[s.name for s in state.assignments if saved.key not in self._readable.get(s.id, ())] for saved in good]
         if self._cluster.alone or not good or not blind[0]:
@@ -125,7 +126,7 @@ class FailureAnalysis:
         return [
             f"in the recovery from attempt {last['number']}, {diagnosis.summary}"
             for last in self._node.journal.report["attempts"][-1:]
-            if last["cause"] and set(diagnosis.facts.get("lost", ())) - set(last["facts"].get("lost", ()))
+            if last["cause"] and set(diagnosis.known.lost) - set(Facts.of(last["facts"]).lost)
         ]
 
     def _review(self, diagnosis: Diagnosis) -> Diagnosis:
@@ -135,9 +136,9 @@ class FailureAnalysis:
 
         def relevance(id: str) -> tuple[bool, bool, bool]:
             review = reviews[id]
-            its_own = names.get(id) == diagnosis.facts.get("node")
+            its_own = names.get(id) == diagnosis.known.node
             return (
-                "proof" in review.facts and (its_own or "proof" not in diagnosis.facts),
+                bool(review.known.proof) and (its_own or not diagnosis.known.proof),
                 its_own,
                 bool(review.evidence.gpus),
             )
@@ -155,7 +156,7 @@ class FailureAnalysis:
             ranks_elsewhere=state.plan.world_size - assignment.ranks if assignment else 0,
         )
         review = replace(review, evidence=evidence)
-        return on_node(review, names.get(id)) if "proof" in review.facts and not self._cluster.alone else review
+        return on_node(review, names.get(id)) if review.known.proof and not self._cluster.alone else review
 
     def _remember_script(self, seen: Script) -> Script:
         """An attempt that dies early has seen less of the script than the ones before it."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis, Stop
+from healrun_policies.model.facts import Facts
 
 from ..cluster.cluster import LeadershipLost
 from ..node.agent import NodeAgent
@@ -52,7 +53,7 @@ class Endings:
             for node in signals.keys() - {self._cluster.me.id}:
                 self._cluster.forget(node)
             return
-        preempted = Diagnosis(Cause.PREEMPTED, None, f"healrun got {number.name}", facts={"stopped": True})
+        preempted = Diagnosis(Cause.PREEMPTED, None, f"healrun got {number.name}", facts=Facts(stopped=True))
         analysis.conclude(None if number == signal.SIGINT or self._node.signals.reason else preempted)
         self._end(ending)
 

@@ -82,7 +82,7 @@ class Leader:
         self._start(state, decision.remedies)
 
     def _decide(self, diagnosis: Diagnosis) -> Decision:
-        plan = self._agent.state.plan_for(diagnosis.facts.get("node", self._cluster.me.name))
+        plan = self._agent.state.plan_for(diagnosis.known.node or self._cluster.me.name)
         return decide(diagnosis, plan, self._agent.history, self._policies, self._node.settings.limits)
 
     def _check_sources(self) -> Stop | None:
@@ -116,7 +116,7 @@ class Leader:
         return replace(
             state,
             attempt=state.attempt + 1,
-            plan=state.plan.apply(remedy for remedy in remedies if "devices" not in remedy.overrides),
+            plan=state.plan.apply(remedy for remedy in remedies if not remedy.switches.devices),
             history=self._agent.history.after(Failure(diagnosis, tuple(remedies))),
             script=diagnosis.evidence.script,
             assignments=placement.assignments,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis, History, Plan, Remedy, Script, Stop
+from healrun_policies.model.facts import Facts
 from healrun_policies.model.policy import resume
 from healrun_policies.planning.decide import RESTART, Decision
 from healrun_policies.planning.nodes import (
@@ -40,8 +41,8 @@ class Placer:
     ) -> tuple[Decision, Placement | Stop]:
         """The decision with what the nodes call for; and the seats, or why there are none."""
         state, infos = self._agent.state, self._cluster.present
-        culprit = diagnosis.facts.get("node", self._cluster.me.name)
-        self.left_out, self.to_exclude = state.left_out, list(diagnosis.facts.get("lost", ()))
+        culprit = diagnosis.known.node or self._cluster.me.name
+        self.left_out, self.to_exclude = state.left_out, list(diagnosis.known.lost)
         self.node_remedies = {
             info.name: analysis.reports[id].node_remedies for id, info in infos.items() if id in analysis.reports
         }
@@ -58,10 +59,8 @@ class Placer:
             without = Decision((exclude_node(culprit, why), start), warnings=decision.warnings)
             placement = self._place([o for o in offers if o.name != culprit], state.plan, diagnosis, history)
             # A spare node is better than a smaller job, and a smaller job is better than none.
-            cheaper = isinstance(placement, Placement) and not any(
-                "world_size" in r.overrides for r in placement.remedies
-            )
-            if cheaper or not any("world_size" in remedy.overrides for remedy in decision.remedies):
+            cheaper = isinstance(placement, Placement) and not any(r.switches.world_size for r in placement.remedies)
+            if cheaper or not any(remedy.switches.world_size for remedy in decision.remedies):
                 if isinstance(placement, Placement):
                     self.left_out += (culprit,)
                     return self._with_placement(without, placement)
@@ -71,9 +70,9 @@ class Placer:
         if decision.stop:
             return decision, decision.stop
 
-        for remedy in (remedy for remedy in decision.remedies if "devices" in remedy.overrides):
+        for remedy in (remedy for remedy in decision.remedies if remedy.switches.devices):
             self.node_remedies[culprit] = Plan(0, remedies=self.node_remedies.get(culprit, ())).apply([remedy]).remedies
-            fit = len(remedy.overrides["devices"])
+            fit = len(remedy.switches.devices)
             offers = [replace(o, ranks=min(o.ranks, fit)) if o.name == culprit else o for o in offers]
         placement = self._place(offers, state.plan.apply(decision.remedies), diagnosis, history)
         return self._with_placement(decision, placement) if isinstance(placement, Placement) else (decision, placement)
@@ -98,7 +97,7 @@ class Placer:
             return None
         names = ", ".join(info.name for info in ready)
         script = state.script | self._agent.attempt.script
-        facts = {"planned": True, "newcomers": [info.id for info in ready]}
+        facts = Facts(planned=True, newcomers=[info.id for info in ready])
         found = Diagnosis(Cause.RENDEZVOUS, None, f"{names} can join, now that a checkpoint is saved", facts=facts)
         offers = [*state.assignments, *(Assignment(info.id, info.name, info.ranks) for info in ready)]
         placement = self._plan_placement(offers, state.plan, script, state.history, grow=True)
@@ -110,15 +109,15 @@ class Placer:
         return None
 
     def _why_leave_out(self, diagnosis: Diagnosis, decision: Decision, history: History) -> str | None:
-        if diagnosis.cause == Cause.GPU_FAULT and "proof" in diagnosis.facts:
+        if diagnosis.cause == Cause.GPU_FAULT and diagnosis.known.proof:
             spare_gpu = not decision.stop and diagnosis.evidence.spare_gpus
             return None if spare_gpu else "it has a bad GPU, and no spare"
-        if blamed_node(diagnosis, history) and "lost" not in diagnosis.facts:
+        if blamed_node(diagnosis, history) and not diagnosis.known.lost:
             return f"it was at fault in {BLAMES_TO_LEAVE_OUT} failures in a row"
         return None
 
     def _place(self, offers: list[Assignment], plan: Plan, diagnosis: Diagnosis, history: History) -> Placement | Stop:
-        state, newcomers = self._agent.state, diagnosis.facts.get("newcomers")
+        state, newcomers = self._agent.state, diagnosis.known.newcomers
         if newcomers:
             offers = [offer for offer in offers if state.assignment_of(offer.id) or offer.id in newcomers]
         placement = self._plan_placement(offers, plan, diagnosis.evidence.script, history, grow=bool(newcomers))

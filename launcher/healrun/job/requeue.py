@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis
+from healrun_policies.model.facts import Facts
 
 from ..node.agent import NodeAgent
 from ..node.requests import NodeReport
@@ -70,7 +71,7 @@ class Requeue:
             self._saved = latest
             self._save(None)
         self._near_limit = self.allocation.ends_soon()
-        return Diagnosis(Cause.PREEMPTED, None, _TIME_LIMIT, facts={"planned": True}) if self._near_limit else None
+        return Diagnosis(Cause.PREEMPTED, None, _TIME_LIMIT, facts=Facts(planned=True)) if self._near_limit else None
 
     def hurry_if_overdue(self, worth_it: Callable[[Diagnosis], bool]) -> None:
         """Past the time limit, SIGKILL may come before the ranks have ended."""
@@ -107,7 +108,7 @@ class Requeue:
         why_not = "this allocation has not run at all" if lost_again else self.allocation.why_not_requeued()
         why_not = why_not or self._save(diagnosis)
         if not why_not:
-            self._wait_until_noticed(diagnosis.facts.get("lost", ()))
+            self._wait_until_noticed(diagnosis.known.lost)
         if (fate := self.allocation.fate()) and not (fate.wants_requeue or fate.requeued):
             why_not = fate.reason
         try:

@@ -118,7 +118,7 @@ class NodeAgent:
         if order.remedies:
             if not self._cluster.leading:
                 checkpoints.agree(order.flaws)
-            checkpoint = checkpoints.restore(state.plan.overrides.get("spares"))
+            checkpoint = checkpoints.restore(state.plan.switches.spares)
             altering = any(remedy.grade == Grade.ALTERING for remedy in order.remedies)
             self._reporter.decision(order.remedies, checkpoint, pinned=checkpoints.pin() if altering else None)
         self._release_port()

@@ -189,7 +189,7 @@ class Attempt:
         if not (found_by_us := self._finding):
             return AttemptStatus(ended)
         grace = signal.SIGTERM if found_by_us.cause == Cause.PREEMPTED else 0
-        return AttemptStatus(ended, found_by_us.cause, True, judged="stacks" in found_by_us.facts, signal=grace)
+        return AttemptStatus(ended, found_by_us.cause, True, judged=bool(found_by_us.known.stacks), signal=grace)
 
     def _find(self, finding: Diagnosis | None) -> None:
         if finding and not self._finding:
@@ -265,9 +265,9 @@ class Attempt:
         )
 
     def _with_file_examined(self, exit: Exit) -> Exit:
-        if not (exit.error and "loading" in exit.error.facts):
+        if not (exit.error and exit.error.known.loading):
             return exit
-        path = exit.error.facts["loading"]
+        path = exit.error.known.loading
         if path not in self._examined:
             self._examined[path] = damage.examine(self._node.checkpoints.catalog, path, self._node.checkpoints.attempt)
         facts = {**exit.error.facts, **self._examined[path]}

@@ -80,7 +80,7 @@ class JobReporter:
             shown_by=diagnosis.shown_by,
             facts=dict(diagnosis.facts),
         )
-        if not diagnosis.facts.get("stopped"):  # of which the closing lines speak
+        if not diagnosis.known.stopped:  # of which the closing lines speak
             self._say(text.failure(self._report["attempts"][-1]))
 
     def decision(self, remedies: Sequence[Remedy], checkpoint: Checkpoint | None, pinned: str | None) -> None:

@@ -37,10 +37,10 @@ class ExtraArgs:
 def named_options(templates: Mapping[str, Template], args: Sequence[str], script: Script) -> dict[str, Option | None]:
     """The options that --batch-arg and --accum-arg name, or else an adapter, with their values. None: not to be set."""
     named: dict[str, Option | None] = {}
-    offer = script.facts.get("adapter_split")
+    offer = script.known.adapter_split
     if offer and not templates and not (offer["second_choice"] and find_option(script, "accumulation")):
         # One cap on loaders of different sizes would change their ratio.
-        possible = offer["possible"] and not script.facts.get("mixed_batches")
+        possible = offer["possible"] and not script.known.mixed_batches
         for role in "batch", "accumulation":
             named[role] = Option("", "", "int", offer[role]) if possible else None
     for role, template in templates.items():
@@ -53,13 +53,13 @@ def named_options(templates: Mapping[str, Template], args: Sequence[str], script
 
 def batch_extra_args(plan: Plan, templates: Mapping[str, Template], script: Script) -> ExtraArgs:
     extra, sizes = ExtraArgs(), {}
-    for role in "batch", "accumulation":
-        if role in plan.overrides and (option := find_option(script, role)):
-            value = str(plan.overrides[role])
+    for role, size in ("batch", plan.switches.batch), ("accumulation", plan.switches.accumulation):
+        if size and (option := find_option(script, role)):
+            value = str(size)
             if option.dest:
                 extra += ExtraArgs(options={option.dest: value})
             elif role not in templates:
-                sizes[role] = plan.overrides[role]
+                sizes[role] = size
             else:
                 extra += ExtraArgs(*templates[role].fill(dict.fromkeys(Template.NUMBERS, value), script.options))
     return extra + ExtraArgs(for_adapters={"adapter_split": sizes})

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from healrun_policies import Error, Option, Script
+from healrun_policies.model.facts import ScriptFacts
 from healrun_policies.units import size
 
 from ..probe.runtime import counters
@@ -107,7 +107,7 @@ class ProbeServer:
         self.first_rank = first_rank
         self.address = f"healrun-{secrets.token_hex(12)}"
         self.peers: list[ProbedProcess] = []
-        self.facts: dict[str, Any] = {}
+        self.facts = ScriptFacts()
         self._loop, self._on_message, self._warn = loop, on_message, warn
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._server.bind(f"\0{self.address}")

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from typing import Any
 
+from healrun_policies.model.facts import Facts
 from healrun_policies.units import plural
 
 from ..system.text import short
@@ -17,15 +18,15 @@ _LINES_QUOTED = 24  # with our own lines, one screen
 def failure(attempt: dict[str, Any]) -> str:
     when = f"at step {attempt['step']:,}" if attempt["step"] else "before any step"
     place = f" ({attempt['place']})" if attempt["place"] else ""
-    verb = "was ended" if attempt["facts"].get("planned") else "failed"
+    verb = "was ended" if Facts.of(attempt["facts"]).planned else "failed"
     return (
         f"attempt {attempt['number']} {verb} {when}: {attempt['summary']}{place}{_node(attempt)} [{attempt['cause']}]"
     )
 
 
 def _node(attempt: dict[str, Any]) -> str:
-    node = attempt["facts"].get("node")
-    return f", on {node}" if node and "lost" not in attempt["facts"] else ""
+    facts = Facts.of(attempt["facts"])
+    return f", on {facts.node}" if facts.node and not facts.lost else ""
 
 
 def remedy(details: dict[str, Any]) -> str:

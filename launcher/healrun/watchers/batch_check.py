@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from healrun_policies import Diagnosis
+from healrun_policies.model.facts import Facts
 from healrun_policies.planning.batch import unmet_expectation
 
 from .watcher import AttemptContext, Watcher
@@ -13,7 +14,7 @@ _STEPS_TO_BE_SURE = 4  # a GradScaler skips some of the first steps, which looks
 class BatchCheck(Watcher):
     def __init__(self, context: AttemptContext) -> None:
         super().__init__(context)
-        self._done = "expect" not in context.plan.overrides
+        self._done = not context.plan.switches.expect
 
     def poll(self, now: float) -> Diagnosis | None:
         if self._done or self.probes.steps < _STEPS_TO_BE_SURE:
@@ -24,11 +25,10 @@ class BatchCheck(Watcher):
         if not unmet:
             return None
         # The failure that called for the remedy still stands, so its ladder is asked again.
-        failures = [f for f in self.context.history.earlier if any("expect" in r.overrides for r in f.remedies)]
+        failures = [f for f in self.context.history.earlier if any(r.switches.expect for r in f.remedies)]
         if not failures:
             return None  # it has held for a hundred attempts
         cured = failures[-1].diagnosis
         summary = f"the last remedy did not take effect as graded: {unmet}"
-        facts = {**cured.facts, "misgraded": unmet, "planned": True}
-        facts.pop("proof", None)
-        return self.context.unless_last_attempt(replace(cured, summary=summary, shown_by="", place="", facts=facts))
+        found = replace(cured, summary=summary, shown_by="", place="")
+        return self.context.unless_last_attempt(found.with_facts(Facts(misgraded=unmet, planned=True, proof="")))

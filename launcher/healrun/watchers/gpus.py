@@ -2,6 +2,7 @@
 
 from healrun_policies import Cause, Diagnosis
 from healrun_policies.diagnosis.gpu_faults import throttling
+from healrun_policies.model.facts import Facts
 
 from ..ranks.messages import Message
 from ..ranks.probe_server import ProbedProcess
@@ -23,26 +24,26 @@ class GpuWatcher(Watcher):
             self._gpus.note_device(peer, message, self.context.plan)
         elif message["kind"] == "step":
             self._at_first_step.add(peer)
-        elif message["kind"] == "rank" and "gpus_seen" not in self.context.plan.overrides:
-            shown = len(self.context.plan.overrides.get("devices", ()))
+        elif message["kind"] == "rank" and not self.context.plan.switches.gpus_seen:
+            shown = len(self.context.plan.switches.devices)
             self._counts_its_gpus |= self.context.plan.world_size < shown == peer.world_size
 
     def on_success(self) -> None:
         plan = self.context.plan
-        if "scout" in plan.overrides:
+        if plan.switches.scout:
             self.node.warn(
                 f"the job ran on {plan.world_size} of its {plan.ranks_asked_for} ranks, for lack of fit GPUs"
             )
 
     def poll(self, now: float) -> Diagnosis | None:
-        if "scout" in self.context.plan.overrides and self._at_first_step:
+        if self.context.plan.switches.scout and self._at_first_step:
             self.probes.drain()
             summary = "it ran only to show the script's batch, since there are fewer fit GPUs than ranks"
-            return Diagnosis(Cause.GPU_FAULT, None, summary, facts={"planned": True, "scouted": True})
+            return Diagnosis(Cause.GPU_FAULT, None, summary, facts=Facts(planned=True, scouted=True))
         if self._counts_its_gpus:
             summary = "the script starts a rank for each GPU, so leaving one out has lowered its global batch"
             if self.node.settings.limits.strict:
-                return Diagnosis(Cause.GPU_FAULT, None, summary, facts={"planned": True, "forbidden": True})
+                return Diagnosis(Cause.GPU_FAULT, None, summary, facts=Facts(planned=True, forbidden=True))
             self.node.warn(f"THE EXPERIMENT WAS ALTERED: {summary}")
         if now < self._next_look:
             return None

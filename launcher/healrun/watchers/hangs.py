@@ -88,7 +88,7 @@ class HangWatcher(Watcher):
 
     def inspect(self, diagnosis: Diagnosis) -> Diagnosis:
         """torch's own timeout names a victim. The rank that did not come may still be there to look at."""
-        timed_out = diagnosis.cause == Cause.HANG and diagnosis.rank is None and "stacks" not in diagnosis.facts
+        timed_out = diagnosis.cause == Cause.HANG and diagnosis.rank is None and not diagnosis.known.stacks
         found = self._timed_out or (self._explain_timeout() if timed_out else None)
         only_victims = diagnosis.cause in (Cause.HANG, Cause.NETWORK) and diagnosis.rank is None
         return found if found and only_victims else diagnosis

@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 
 from healrun_policies import Cause, Diagnosis
 from healrun_policies.diagnosis.footprint import Footprint, Sample, about_to_be_killed, leak_in
+from healrun_policies.model.facts import Facts
 from healrun_policies.units import size
 
 from ..system.cgroups import MemoryLimit
@@ -78,8 +79,7 @@ class MemoryWatcher(Watcher):
         return self.context.unless_last_attempt(self._with_figures(Diagnosis(Cause.HOST_OOM, None, summary)))
 
     def inspect(self, diagnosis: Diagnosis) -> Diagnosis:
-        sigkill = "SIGKILL" in diagnosis.summary or "signal: Killed" in diagnosis.facts.get("error", "")
-        sigkill |= "exited unexpectedly" in diagnosis.facts.get("error", "")
+        sigkill = diagnosis.known.sigkill
         if diagnosis.cause == Cause.KILLED and sigkill and self._kernel.oom_kills() > self._oom_kills[0]:
             summary = f"{diagnosis.summary}: the kernel was out of memory"
             diagnosis = replace(diagnosis, cause=Cause.HOST_OOM, summary=summary)
@@ -87,19 +87,21 @@ class MemoryWatcher(Watcher):
             self.node.standbys.mind_memory(-1)
         if diagnosis.cause == Cause.FD_EXHAUSTED:
             soft, hard = self.node.processes.file_limit
-            return replace(diagnosis, facts={**diagnosis.facts, "file_limit": soft, "highest_file_limit": hard})
-        if diagnosis.cause == Cause.HOST_OOM and "footprint" not in diagnosis.facts:
+            return diagnosis.with_facts(Facts(file_limit=soft, highest_file_limit=hard))
+        if diagnosis.cause == Cause.HOST_OOM and not diagnosis.known.footprint:
             return self._with_figures(diagnosis)
         return diagnosis
 
     def _with_figures(self, diagnosis: Diagnosis) -> Diagnosis:
-        facts, summary = dict(diagnosis.facts), diagnosis.summary
-        if self._peak:
-            facts["footprint"] = asdict(self._peak)
-        if self._peak and (leak := leak_in([*self._trend, *self._recent], self._peak.total)):
-            facts["leak"] = f"{size(leak.per_step)} a step ({size(leak.per_hour)} an hour)"
-            summary += f"; it leaks about {facts['leak']}"
-        return replace(diagnosis, summary=summary, facts=facts)
+        if not self._peak:
+            return diagnosis
+        diagnosis = diagnosis.with_facts(Facts(footprint=asdict(self._peak)))
+        if leak := leak_in([*self._trend, *self._recent], self._peak.total):
+            rate = f"{size(leak.per_step)} a step ({size(leak.per_hour)} an hour)"
+            return replace(diagnosis, summary=f"{diagnosis.summary}; it leaks about {rate}").with_facts(
+                Facts(leak=rate)
+            )
+        return diagnosis
 
     def _job_pids(self, now: float) -> set[int]:
         if now >= self._next_census:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis
+from healrun_policies.model.facts import Facts
 
 from ..ranks.messages import Message
 from ..ranks.probe_server import ProbedProcess
@@ -45,7 +46,7 @@ class NanWatcher(Watcher):
         return self.poll(float("inf"))
 
     def inspect(self, diagnosis: Diagnosis) -> Diagnosis:
-        if "began_at" in diagnosis.facts:
+        if diagnosis.known.began_at is not None:
             return diagnosis
         if diagnosis.cause == Cause.NON_FINITE:
             return self._blame(diagnosis)
@@ -63,13 +64,14 @@ class NanWatcher(Watcher):
         """After the all-reduce every rank has NaN. The one that had it a step sooner is where it began."""
         first = min((step for step, _ in self._bad.values()), default=self.probes.steps)
         origins = sorted(rank for rank, (step, _) in self._bad.items() if step == first)
-        facts = {**diagnosis.facts, "began_at": self.node.checkpoints.base_step + first}
+        began_at = self.node.checkpoints.base_step + first
+        diagnosis = diagnosis.with_facts(Facts(nan=diagnosis.summary, began_at=began_at))
         if not origins:
             shared = "NaN weights" in self._behind_error.values() and len(self.probes.ranks) > 1
-            return replace(diagnosis, rank=None if shared else diagnosis.rank, facts=facts)
-        facts["first_in"] = self._bad[origins[0]][1]
+            return replace(diagnosis, rank=None) if shared else diagnosis
+        first_in = self._bad[origins[0]][1]
         rank = origins[0] if len(origins) == 1 else None
-        where = f", in {facts['first_in']}" if facts["first_in"] else ""
+        where = f", in {first_in}" if first_in else ""
         began = f"began on rank {rank}" if rank is not None else "showed on several ranks at once"
-        summary = f"{diagnosis.summary}; it {began} in step {facts['began_at'] + 1:,}{where}"
-        return replace(diagnosis, rank=rank, summary=summary, facts=facts)
+        summary = f"{diagnosis.summary}; it {began} in step {began_at + 1:,}{where}"
+        return replace(diagnosis, rank=rank, summary=summary).with_facts(Facts(first_in=first_in))

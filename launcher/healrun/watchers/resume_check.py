@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from healrun_policies import Cause, Diagnosis
+from healrun_policies.model.facts import Facts
 from healrun_policies.planning.options import find_resume_option
 
 from ..checkpoints.catalog import File, SavedCheckpoint
@@ -65,7 +66,7 @@ class ResumeCheck(Watcher):
             return None
         if self._resume.expected:
             return self._not_resumed(None, "exited without training, and without loading")
-        facts = {"not_resumed": "find why the script does nothing when it is started a second time"}
+        facts = Facts(not_resumed="find why the script does nothing when it is started a second time")
         return Diagnosis(Cause.BAD_CONFIG, None, "the script exited without training or loading", facts=facts)
 
     def conclude(self) -> None:
@@ -131,14 +132,14 @@ class ResumeCheck(Watcher):
         if source and source.origin == "loaded" and now["number"] == 1:
             source.optimizer = now
         if source and source.origin == "saved" and now["number"] <= 2 and not peer.best_rank:
-            if self.probes.facts.get("sharded"):  # what its optimizer holds changes with the moment
+            if self.probes.facts.sharded:  # what its optimizer holds changes with the moment
                 now = {**now, "weights": None}
             for loss in losses(source.optimizer, now, before, rates.get(1)):
                 self.node.warn(INEXACT + loss)
 
     def _ranks_left_out(self) -> Diagnosis | None:
         """Ranks that did not load may have been sent the weights. Whether they were shows in a fingerprint."""
-        if not (self._resume.expected and self._source) or self.probes.facts.get("sharded"):
+        if not (self._resume.expected and self._source) or self.probes.facts.sharded:
             return None
         loaded = {peer: peer.pid in self._loaders or peer.parent in self._loaders for peer in self._first_steps}
         models = [self._first_steps[peer].get("weights") for peer, did in loaded.items() if did]
@@ -155,7 +156,7 @@ class ResumeCheck(Watcher):
         if self.probes.first_rank and not can_read(chosen):
             advice = "save checkpoints to a file system that all nodes share"
         summary = f"{who} {what} {short(chosen.path_for())}"
-        return Diagnosis(Cause.BAD_CONFIG, rank if left_out else None, summary, facts={"not_resumed": advice})
+        return Diagnosis(Cause.BAD_CONFIG, rank if left_out else None, summary, facts=Facts(not_resumed=advice))
 
     def _advise(self, now: float) -> None:
         began = min(message["at"] for message in self._first_steps.values())
@@ -169,7 +170,8 @@ class ResumeCheck(Watcher):
         in_sight = (
             self._resume.template
             or find_resume_option(script.options)
-            or {"finds_its_checkpoint", "resumes_by"} & set(script.facts)
+            or script.known.finds_its_checkpoint
+            or script.known.resumes_by
         )
         if not in_sight and self.node.settings.limits.max_restarts != 0:
             self.node.warn(

@@ -3,6 +3,7 @@
 from ..diagnosis.signatures import may_be_transient
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
+from ..model.facts import Overrides
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Ladder, Stop, cures, resume
@@ -23,19 +24,19 @@ TRUST_OWN_CHECKPOINTS = Remedy(
     Grade.EXACT,
     "torch.load refused a checkpoint that this very job wrote; loading those with weights_only=False",
     fix="save only tensors and plain values, or pass weights_only=False to torch.load",
-    overrides={"trust_own_checkpoints": True},
+    overrides=Overrides(trust_own_checkpoints=True),
 )
 
 
 @cures(Cause.USER_ERROR, Cause.BAD_CONFIG)
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    error = diagnosis.facts.get("error", "")
+    error = diagnosis.known.error
     fix = f"fix the error at {diagnosis.place}" if diagnosis.place else "fix the error shown above"
-    refused = "Weights only load failed" in error and diagnosis.facts.get("loading_own")
+    refused = "Weights only load failed" in error and diagnosis.known.loading_own
     if refused and not plan.has(TRUST_OWN_CHECKPOINTS.name):
         yield TRUST_OWN_CHECKPOINTS
-    if "not_resumed" in diagnosis.facts:
-        yield Stop("going on would throw the job's work away", diagnosis.facts["not_resumed"])
+    if diagnosis.known.not_resumed:
+        yield Stop("going on would throw the job's work away", diagnosis.known.not_resumed)
     elif any(_same_bug(failure.diagnosis, diagnosis) for failure in history.recent):
         yield Stop("the same error came back, so it is a bug that no restart will cure", fix)
     elif not diagnosis.evidence.trained and not may_be_transient(error):

@@ -16,9 +16,9 @@ ADVICE = {
 
 @cures(Cause.CORRUPT_CHECKPOINT)
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    path = diagnosis.facts.get("loading", "the file")
+    path = diagnosis.known.loading or "the file"
     # Only a file that the job's own checkpoints can replace is ours to move. It could be the user's data.
-    if diagnosis.facts.get("replaceable") and history.repeats(diagnosis.cause) < len(BACK_OFF):
+    if diagnosis.known.replaceable and history.repeats(diagnosis.cause) < len(BACK_OFF):
         reason = f"{path} is damaged, so the checkpoint before it is taken"
         yield Remedy("set_aside_checkpoint", Grade.EXACT, reason, lasting=False)
     yield Stop("no good checkpoint can take the damaged file's place", f"replace or remove {path}")

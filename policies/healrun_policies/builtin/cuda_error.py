@@ -4,6 +4,7 @@ import re
 
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
+from ..model.facts import Overrides
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Ladder, Stop, cures, plain_resume, resume
@@ -27,7 +28,7 @@ BENCHMARK_OFF = Remedy(
     "cuDNN no longer tries out its algorithms",
     fix="set torch.backends.cudnn.benchmark = False",
     cost="convolutions may be a little slower",
-    overrides={"cudnn_off": ["benchmark"]},
+    overrides=Overrides(cudnn_off=["benchmark"]),
 )
 CUDNN_OFF = Remedy(
     "cudnn_off",
@@ -35,7 +36,7 @@ CUDNN_OFF = Remedy(
     "torch's own kernels take the place of cuDNN's",
     fix="try another release of cuDNN, or set torch.backends.cudnn.enabled = False",
     cost="convolutions may be several times slower",
-    overrides={"cudnn_off": ["benchmark", "enabled"]},
+    overrides=Overrides(cudnn_off=["benchmark", "enabled"]),
 )
 
 
@@ -43,10 +44,10 @@ CUDNN_OFF = Remedy(
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     if diagnosis.cause == Cause.DEVICE_ASSERT:
         yield from _device_assert(diagnosis, history)
-    elif not {"proof", "planned"} & set(diagnosis.facts):
+    elif not (diagnosis.known.proof or diagnosis.known.planned):
         yield from swap(diagnosis, history)
         if history.repeats(diagnosis.cause) and _implicates_cudnn(diagnosis):
-            if diagnosis.evidence.script.facts.get("cudnn_benchmark") and BENCHMARK_OFF.name not in history.tried:
+            if diagnosis.evidence.script.known.cudnn_benchmark and BENCHMARK_OFF.name not in history.tried:
                 yield BENCHMARK_OFF
             if not plan.has(CUDNN_OFF.name):
                 yield CUDNN_OFF
@@ -59,12 +60,12 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
 def _implicates_cudnn(diagnosis: Diagnosis) -> bool:
     """A sticky error is often reported twice, and only one of the reports may name cuDNN."""
     exits = diagnosis.evidence.exits
-    texts = [diagnosis.shown_by, diagnosis.facts.get("error", ""), *(exit.output[-8000:] for exit in exits)]
+    texts = [diagnosis.shown_by, diagnosis.known.error, *(exit.output[-8000:] for exit in exits)]
     return any(map(_CUDNN.search, texts))
 
 
 def _device_assert(diagnosis: Diagnosis, history: History) -> Ladder:
-    if diagnosis.facts.get("planned"):
+    if diagnosis.known.planned:
         yield resume()
     last = history.earlier[-1].remedies if history.earlier else ()
     if not any(remedy.name == "launch_blocking" for remedy in last) and not history.recently("launch_blocking"):
@@ -73,7 +74,7 @@ def _device_assert(diagnosis: Diagnosis, history: History) -> Ladder:
             Grade.EXACT,
             "CUDA reports such errors late, so the retry waits for each kernel to find the true line",
             env={"CUDA_LAUNCH_BLOCKING": "1"},
-            overrides={"diagnose_until": diagnosis.evidence.step},
+            overrides=Overrides(diagnose_until=diagnosis.evidence.step),
             lasting=False,
         )
     where = f" at {diagnosis.place}" if diagnosis.place else ""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
+from ..model.facts import Overrides
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Ladder, Stop, cures, undo
@@ -26,28 +27,28 @@ FIND_UNUSED = Remedy(
     "DDP now allows parameters that get no gradient",
     fix="remove or freeze the unused parameters, or pass find_unused_parameters=True to DDP",
     cost="one more walk of the autograd graph in each step",
-    overrides={"find_unused_parameters": True},
+    overrides=Overrides(find_unused_parameters=True),
 )
 NON_REENTRANT = Remedy(
     "non_reentrant_checkpointing",
     Grade.EXACT,
     "activation checkpointing now runs with use_reentrant=False, which DDP can follow",
     fix="pass use_reentrant=False to torch.utils.checkpoint",
-    overrides={"non_reentrant_checkpointing": True},
+    overrides=Overrides(non_reentrant_checkpointing=True),
 )
 STATIC_GRAPH = Remedy(
     "static_graph",
     Grade.EXACT,
     "DDP now learns from the first step which parameters get gradients, and how often",
     fix="pass static_graph=True to DDP",
-    overrides={"static_graph": True},
+    overrides=Overrides(static_graph=True),
 )
 _OURS = (FIND_UNUSED, NON_REENTRANT, STATIC_GRAPH)
 
 
 @cures(Cause.UNUSED_PARAMETERS, Cause.DDP_MARKED_TWICE, Cause.USER_ERROR)
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    reentrant = diagnosis.evidence.script.facts.get("reentrant_checkpointing")
+    reentrant = diagnosis.evidence.script.known.reentrant_checkpointing
     names = _unused_names(diagnosis, history)
     find_unused = replace(FIND_UNUSED, reason=f"{FIND_UNUSED.reason}: {names}") if names else FIND_UNUSED
     had_unused = diagnosis.cause == Cause.UNUSED_PARAMETERS or FIND_UNUSED.name in history.tried
@@ -81,6 +82,6 @@ def _brought_on_by_us(diagnosis: Diagnosis, history: History) -> bool:
 
 def _unused_names(diagnosis: Diagnosis, history: History) -> str:
     for seen in (diagnosis, *(failure.diagnosis for failure in history.recent)):
-        if names := seen.facts.get("unused_parameters"):
+        if names := seen.known.unused_parameters:
             return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
     return ""

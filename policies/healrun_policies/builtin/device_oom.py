@@ -6,6 +6,7 @@ from ..diagnosis.device_memory import OomFigures, read_figures
 from ..diagnosis.signatures import may_be_transient
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
+from ..model.facts import Overrides, ScriptFacts
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Ladder, Stop, cures, resume, undo
@@ -39,13 +40,13 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
         # A new error straight after one of these is its doing. Once the memory is short again, the ladder goes on.
         last = history.recent[-1] if history.recent else None
         ours = [r.name for r in last.remedies if r.name in _MAY_BREAK_A_SCRIPT] if last else []
-        if ours and not may_be_transient(diagnosis.facts.get("error", "")):
+        if ours and not may_be_transient(diagnosis.known.error):
             yield undo(ours[0])
         return
-    if "misgraded" in diagnosis.facts:
+    if diagnosis.known.misgraded:
         yield undo_rebatch(plan)
 
-    figures = read_figures(diagnosis.facts.get("error") or diagnosis.shown_by)
+    figures = read_figures(diagnosis.known.error or diagnosis.shown_by)
     yield from _hopeless(diagnosis, figures)
     if figures and figures.held_by_others:
         yield from _crowded_out(diagnosis, figures, history)
@@ -55,9 +56,9 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
             Grade.EXACT,
             f"{size(figures.unallocated)} were reserved, in pieces too small to use",
             fix="set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
-            overrides={"expandable_segments": True},
+            overrides=Overrides(expandable_segments=True),
         )
-    if diagnosis.facts.get("moving_model"):
+    if diagnosis.known.moving_model:
         yield Stop("the GPU was full before the model had been moved onto it", _TOO_BIG)
     yield from _smaller_steps(diagnosis, batching(diagnosis.evidence.script, plan, history), history)
     if not history.repeats(Cause.DEVICE_OOM):
@@ -67,8 +68,8 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
 
 
 def _hopeless(diagnosis: Diagnosis, figures: OomFigures | None) -> Ladder:
-    fixed = diagnosis.facts.get("fixed_bytes", 0)
-    if figures and fixed > figures.total and not diagnosis.evidence.script.facts.get("sharded"):
+    fixed = diagnosis.known.fixed_bytes
+    if figures and fixed > figures.total and not diagnosis.evidence.script.known.sharded:
         reason = (
             f"weights, gradients and optimizer state alone need {size(fixed)}, and the GPU has {size(figures.total)}"
         )
@@ -77,9 +78,9 @@ def _hopeless(diagnosis: Diagnosis, figures: OomFigures | None) -> Ladder:
 
 def _crowded_out(diagnosis: Diagnosis, figures: OomFigures, history: History) -> Ladder:
     """Our own leftovers are gone by the next attempt. Someone else's process may not be."""
-    who = diagnosis.facts.get("held_by", "another process")
+    who = diagnosis.known.held_by or "another process"
     why = f"{size(figures.held_by_others)} of the GPU is held by {who}"
-    crowded, used, spares = diagnosis.facts.get("gpu"), diagnosis.evidence.gpus, diagnosis.evidence.spare_gpus
+    crowded, used, spares = diagnosis.known.gpu, diagnosis.evidence.gpus, diagnosis.evidence.spare_gpus
     if crowded and spares:
         devices = [*(spares[0] if uuid == crowded else uuid for uuid in used), *spares[1:]]
         yield arrange("move_to_spare_gpu", why, devices, fix="give the job GPUs of its own")
@@ -105,20 +106,20 @@ def _smaller_steps(diagnosis: Diagnosis, now: Batching, history: History) -> Lad
             cost="small batches use the GPU less well",
             overrides=now.overrides(now.world_size, smaller, times),
         )
-    if diagnosis.facts.get("blocks") and "recompute_blocks" not in history.tried:
+    if diagnosis.known.blocks and "recompute_blocks" not in history.tried:
         yield Remedy(
             "recompute_blocks",
             Grade.EXACT,
-            f"the model's {diagnosis.facts['blocks']} blocks are run again in the backward pass instead of kept",
+            f"the model's {diagnosis.known.blocks} blocks are run again in the backward pass instead of kept",
             fix="use torch.utils.checkpoint on the blocks",
             cost="one more forward pass through the blocks in each step",
-            overrides={"recompute_blocks": True},
+            overrides=Overrides(recompute_blocks=True),
         )
-    if batch > 1 and "batch_size" in diagnosis.evidence.script.facts and open_to_us("lower_batch"):
+    if batch > 1 and diagnosis.evidence.script.known.batch_size and open_to_us("lower_batch"):
         yield Remedy(
             "lower_batch",
             Grade.ALTERING,
             f"each DataLoader's batch is now at most {batch // 2}, so there are more and smaller steps",
             fix="give the script gradient accumulation, and name it with --accum-arg",
-            overrides={"batch_cap": batch // 2, "expect": {"batch_size": batch // 2}},
+            overrides=Overrides(batch_cap=batch // 2, expect=ScriptFacts(batch_size=batch // 2)),
         )

@@ -2,6 +2,7 @@
 
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
+from ..model.facts import Overrides
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Ladder, Stop, cures
@@ -22,5 +23,5 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
         reason = (
             f"{size(diagnosis.evidence.spare_bytes)} of spares are released; only the last good checkpoint keeps one"
         )
-        yield Remedy("release_spares", Grade.EXACT, reason, fix, overrides={"spares": 1})
+        yield Remedy("release_spares", Grade.EXACT, reason, fix, overrides=Overrides(spares=1))
     yield Stop("the disk is full, and healrun has no space of its own left to give back", fix)

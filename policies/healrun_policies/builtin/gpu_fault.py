@@ -21,20 +21,20 @@ _FIX = "have the GPU checked; `healrun gpus` shows its quarantine"
 
 @cures(Cause.GPU_FAULT)
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    facts = diagnosis.facts
-    if "misgraded" in facts:
+    facts = diagnosis.known
+    if facts.misgraded:
         yield undo_rebatch(plan)
-    elif "scouted" in facts:
+    elif facts.scouted:
         yield from _after_scouting(diagnosis, plan, history)
-    elif "proof" in facts:
+    elif facts.proof:
         yield from _exclude(diagnosis, plan, history)
-    elif "forbidden" not in facts:
+    elif not facts.forbidden:
         return  # only an error's text accuses the GPU, and the ladder for CUDA errors will test it
     yield Stop("the job cannot go on without that GPU", "give the job a spare GPU, or run it on another host")
 
 
 def _exclude(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    bad, evidence = diagnosis.facts["gpu"], diagnosis.evidence
+    bad, evidence = diagnosis.known.gpu, diagnosis.evidence
     used, spares = evidence.gpus, evidence.spare_gpus
     if spares:
         devices = [spares[0] if uuid == bad else uuid for uuid in used]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
+from ..model.facts import Overrides
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Ladder, Stop, cures, plain_resume, resume
@@ -39,7 +40,7 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
 def _mismatch(diagnosis: Diagnosis, history: History) -> Ladder:
     if not history.repeats(diagnosis.cause):
         yield resume()
-    if diagnosis.facts.get("ran_out"):
+    if diagnosis.known.ran_out:
         fix = "give every rank the same number of batches, or train inside `with model.join():`"
     else:
         fix = "make every rank call the same collectives, in the same order and with the same sizes"
@@ -47,26 +48,26 @@ def _mismatch(diagnosis: Diagnosis, history: History) -> Ladder:
 
 
 def _longer_timeout(diagnosis: Diagnosis, history: History) -> Ladder:
-    timeout = diagnosis.evidence.script.facts.get("collective_timeout")
-    if not (timeout and diagnosis.facts.get("timed_out")):
+    timeout = diagnosis.evidence.script.known.collective_timeout
+    if not (timeout and diagnosis.known.timed_out):
         return
     # A rank that is idle may be stuck. If it is late at the same place twice, it is more likely waiting by design.
-    again = any(f.diagnosis.facts.get("timed_out") and f.diagnosis.place == diagnosis.place for f in history.earlier)
+    again = any(f.diagnosis.known.timed_out and f.diagnosis.place == diagnosis.place for f in history.earlier)
     tries = sum(remedy.name == "longer_timeout" for failure in history.recent for remedy in failure.remedies)
-    if (diagnosis.facts["working"] or again) and tries < _MOST_LONGER_TIMEOUTS:
-        seconds = max(4 * timeout, 120 if diagnosis.facts["working"] else 0)
+    if (diagnosis.known.working or again) and tries < _MOST_LONGER_TIMEOUTS:
+        seconds = max(4 * timeout, 120 if diagnosis.known.working else 0)
         yield Remedy(
             "longer_timeout",
             Grade.EXACT,
             f"collectives now wait {seconds:g} s, not {timeout:g} s, for rank {diagnosis.rank}",
             fix=f"pass timeout=timedelta(seconds={seconds:g}) to init_process_group",
-            overrides={"collective_timeout": seconds},
+            overrides=Overrides(collective_timeout=seconds),
         )
 
 
 def _skip(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    skip, skips = diagnosis.facts.get("skip"), plan.overrides.get("skips", [])
-    twice = skip and any(failure.diagnosis.facts.get("skip") == skip for failure in history.earlier)
+    skip, skips = diagnosis.known.skip, plan.switches.skips
+    twice = skip and any(failure.diagnosis.known.skip == skip for failure in history.earlier)
     if skip and twice and skip not in skips and len(skips) < MOST_SKIPS:
         skips = [*skips, skip]
         named = ", ".join(map(_name, skips))
@@ -75,7 +76,7 @@ def _skip(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
             Grade.ALTERING,
             f"{named} hung twice, and a neighbour is trained on instead",
             fix=f"repair or remove {named}",
-            overrides={"skips": skips},
+            overrides=Overrides(skips=skips),
         )
 
 

@@ -3,6 +3,7 @@
 from ..diagnosis.footprint import Footprint
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
+from ..model.facts import Overrides
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Ladder, Stop, cures, resume
@@ -30,7 +31,7 @@ _TARGET = 0.8
 @cures(Cause.HOST_OOM, Cause.SHM_EXHAUSTED, Cause.FD_EXHAUSTED)
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     ladder = {Cause.HOST_OOM: _memory, Cause.SHM_EXHAUSTED: _shared_memory, Cause.FD_EXHAUSTED: _descriptors}
-    if "misgraded" in diagnosis.facts:
+    if diagnosis.known.misgraded:
         yield undo_rebatch(plan)
         yield Stop(
             "fewer ranks cannot keep the global batch", "name the script's options with --batch-arg and --accum-arg"
@@ -39,12 +40,12 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
 
 
 def _memory(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    seen = diagnosis.evidence.script.facts
-    workers, prefetch = seen.get("workers", 0), seen.get("prefetch", 1)
-    used = Footprint(**diagnosis.facts["footprint"]) if "footprint" in diagnosis.facts else None
+    seen = diagnosis.evidence.script.known
+    workers, prefetch = seen.workers, seen.prefetch
+    used = Footprint(**diagnosis.known.footprint) if diagnosis.known.footprint else None
     progressing = diagnosis.evidence.checkpoints and not history.repeats(Cause.HOST_OOM)
-    if "leak" in diagnosis.facts and progressing:
-        reason = f"a fresh start frees what has leaked, about {diagnosis.facts['leak']}"
+    if diagnosis.known.leak and progressing:
+        reason = f"a fresh start frees what has leaked, about {diagnosis.known.leak}"
         fix = "find what the script keeps from each step, such as a list of losses that are still tensors"
         yield Remedy("restart_on_leak", Grade.EXACT, reason, fix)
 
@@ -58,7 +59,7 @@ def _memory(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
         if used.workers and in_ranks < 0.95 * min(used.room, used.total):
             each = used.largest_worker + used.shared / used.workers / prefetch
             yield from _lighter_loaders(diagnosis, int(workers * (target - in_ranks) / (max(each, 1) * used.workers)))
-        if "leak" not in diagnosis.facts:
+        if not diagnosis.known.leak:
             yield from _fewer_ranks(diagnosis, plan, history, int(plan.world_size * target / used.total))
 
     if not history.repeats(Cause.HOST_OOM) or len(history.recent[-1].remedies) > 1:
@@ -68,12 +69,12 @@ def _memory(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
 
 
 def _shared_memory(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    seen = diagnosis.evidence.script.facts
-    workers = seen.get("workers", 0)
-    if workers and seen.get("prefetch", 1) > 1:
+    seen = diagnosis.evidence.script.known
+    workers = seen.workers
+    if workers and seen.prefetch > 1:
         yield _less_prefetch()
     yield from _lighter_loaders(diagnosis, workers // 2)
-    if workers == 1 and not seen.get("needs_a_worker"):  # without workers, no batch passes through /dev/shm
+    if workers == 1 and not seen.needs_a_worker:  # without workers, no batch passes through /dev/shm
         yield _fewer_workers(diagnosis, 0)
     if workers:
         yield from _fewer_ranks(diagnosis, plan, history, plan.world_size // 2)
@@ -83,18 +84,20 @@ def _shared_memory(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder
 
 
 def _descriptors(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    soft, hard = diagnosis.facts.get("file_limit", 0), diagnosis.facts.get("highest_file_limit", 0)
-    workers = diagnosis.evidence.script.facts.get("workers", 0)
+    soft, hard = diagnosis.known.file_limit, diagnosis.known.highest_file_limit
+    workers = diagnosis.evidence.script.known.workers
     if not plan.has("raise_file_limit") and (soft < hard or not hard):
         reason = f"ranks may now open {hard:,} files" if hard else "ranks may now open as many files as is allowed"
-        yield Remedy("raise_file_limit", Grade.EXACT, reason, "raise `ulimit -n`", overrides={"raise_file_limit": True})
+        yield Remedy(
+            "raise_file_limit", Grade.EXACT, reason, "raise `ulimit -n`", overrides=Overrides(raise_file_limit=True)
+        )
     if workers and not plan.has("file_system_sharing"):
         yield Remedy(
             "file_system_sharing",
             Grade.EXACT,
             "batches now pass from the workers by name, and hold no file open",
             fix="call torch.multiprocessing.set_sharing_strategy('file_system'), or clone the batches that are kept",
-            overrides={"file_system_sharing": True},
+            overrides=Overrides(file_system_sharing=True),
         )
     if workers > 1:
         yield _fewer_workers(diagnosis, workers // 2)
@@ -104,9 +107,9 @@ def _descriptors(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
 
 
 def _lighter_loaders(diagnosis: Diagnosis, wanted: int) -> Ladder:
-    seen = diagnosis.evidence.script.facts
-    workers = seen.get("workers", 0)
-    remedies = [_less_prefetch()] if workers and seen.get("prefetch", 1) > 1 else []
+    seen = diagnosis.evidence.script.known
+    workers = seen.workers
+    remedies = [_less_prefetch()] if workers and seen.prefetch > 1 else []
     if workers > 1:
         yield [*remedies, _fewer_workers(diagnosis, min(max(wanted, 1), workers - 1))]
     yield remedies
@@ -120,22 +123,22 @@ def _less_prefetch() -> Remedy:
         reason,
         "pass prefetch_factor=1",
         "a slow batch may stall",
-        overrides={"prefetch": 1},
+        overrides=Overrides(prefetch=1),
     )
 
 
 def _fewer_workers(diagnosis: Diagnosis, count: int) -> Remedy:
-    seen = diagnosis.evidence.script.facts
+    seen = diagnosis.evidence.script.known
     # Workers split an iterable data set among themselves, so their number decides what is in each batch.
-    iterable = seen.get("iterable_in_workers")
+    iterable = seen.iterable_in_workers
     return Remedy(
         "fewer_workers",
         Grade.ALTERING if iterable else Grade.EQUIVALENT,
-        f"each loader now has {plural(count, 'worker')} instead of {seen['workers']}"
+        f"each loader now has {plural(count, 'worker')} instead of {seen.workers}"
         + (", which changes the batches of an iterable data set" if iterable else ""),
         fix=f"pass num_workers={count}",
         cost="data loading may hold up the steps",
-        overrides={"workers": count},
+        overrides=Overrides(workers=count),
     )
 
 

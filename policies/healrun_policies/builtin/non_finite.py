@@ -2,6 +2,7 @@
 
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
+from ..model.facts import Overrides
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Ladder, Stop, cures
@@ -18,9 +19,10 @@ ADVICE = {
 
 @cures(Cause.NON_FINITE)
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    step = diagnosis.facts.get("began_at", diagnosis.evidence.step)
+    began_at = diagnosis.known.began_at
+    step = diagnosis.evidence.step if began_at is None else began_at
     reason = f"the steps around {step + 1:,} are run again, with each module's output checked"
-    trace = Remedy("trace_nan", Grade.EXACT, reason, overrides={"trace_nan_at": step}, lasting=False)
+    trace = Remedy("trace_nan", Grade.EXACT, reason, overrides=Overrides(trace_nan_at=step), lasting=False)
     for swapped in swap(diagnosis, history):
         yield [swapped, trace]
     if not history.repeats(Cause.NON_FINITE):
@@ -28,11 +30,13 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     if len(diagnosis.evidence.checkpoints) > 1 and not history.recently("roll_back_further"):
         reason = "the harm may have been done before the last checkpoint, so the one before it is taken"
         yield [
-            Remedy("roll_back_further", Grade.EXACT, reason, overrides={"roll_back": "checkpoint"}, lasting=False),
+            Remedy(
+                "roll_back_further", Grade.EXACT, reason, overrides=Overrides(roll_back="checkpoint"), lasting=False
+            ),
             trace,
         ]
 
     seen = [diagnosis, *(failure.diagnosis for failure in reversed(history.recent))]
-    where = next((f"{d.facts['first_in']} " for d in seen if d.facts.get("first_in")), "")
+    where = next((f"{d.known.first_in} " for d in seen if d.known.first_in), "")
     fix = f"look at {where}in step {step + 1:,}" if where else f"look at step {step + 1:,}"
     yield Stop("the NaN comes back each time", f"{fix}: its data, the learning rate, and any log, root or division")

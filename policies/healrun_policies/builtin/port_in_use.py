@@ -2,6 +2,7 @@
 
 from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
+from ..model.facts import Overrides
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Ladder, cures, plain_resume
@@ -16,13 +17,13 @@ ADVICE = {
 
 @cures(Cause.PORT_IN_USE)
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    port = diagnosis.facts.get("store_port")
+    port = diagnosis.known.store_port
     if port and not plan.has("free_port"):
         yield Remedy(
             "free_port",
             Grade.EXACT,
             f"port {port} is taken, so the ranks meet on a free one",
             fix="let the script take its port from MASTER_PORT",
-            overrides={"taken_port": port},
+            overrides=Overrides(taken_port=port),
         )
     yield from plain_resume(diagnosis, history, "end the process that holds the port, or choose another port")

@@ -7,6 +7,7 @@ from operator import or_
 
 from ..model.causes import Cause
 from ..model.evidence import Diagnosis, Evidence, Exit, Script
+from ..model.facts import Facts
 from .diagnose import diagnose
 from .signatures import SECONDARY_CAUSES
 
@@ -48,7 +49,7 @@ def combine(nodes_evidence: Sequence[NodeEvidence]) -> Evidence:
 
 
 def diagnose_job(nodes_evidence: Sequence[NodeEvidence], losses: Sequence[LostNode]) -> Diagnosis | None:
-    """None if the attempt succeeded. On several nodes, `facts["node"]` names the one at fault where that is known."""
+    """None if the attempt succeeded. On several nodes, the fact `node` names the one at fault where that is known."""
     evidence = combine(nodes_evidence)
     if losses:
         return replace(_lost(losses), evidence=_slim(evidence, None))
@@ -64,7 +65,7 @@ def diagnose_job(nodes_evidence: Sequence[NodeEvidence], losses: Sequence[LostNo
 
 
 def on_node(diagnosis: Diagnosis, node: str | None) -> Diagnosis:
-    return replace(diagnosis, facts={**diagnosis.facts, "node": node}) if node else diagnosis
+    return diagnosis.with_facts(Facts(node=node)) if node else diagnosis
 
 
 def _weigh(nodes_evidence: Sequence[NodeEvidence], by_exits: Diagnosis) -> tuple[Diagnosis, str | None]:
@@ -92,12 +93,12 @@ def _weigh(nodes_evidence: Sequence[NodeEvidence], by_exits: Diagnosis) -> tuple
 
 def _origin_of_nan(first: Diagnosis, findings: Sequence[Diagnosis]) -> Diagnosis:
     """Every node finds NaN. It began where it was seen a step sooner."""
-    traced = [f for f in findings if f.cause == Cause.NON_FINITE and "first_in" in f.facts]
-    step = min((finding.facts["began_at"] for finding in traced), default=None)
-    origins = [finding for finding in traced if finding.facts["began_at"] == step]
+    traced = [f for f in findings if f.cause == Cause.NON_FINITE and f.known.first_in is not None]
+    step = min((finding.known.began_at or 0 for finding in traced), default=None)
+    origins = [finding for finding in traced if finding.known.began_at == step]
     if len(origins) < 2:
         return origins[0] if origins else first
-    summary = f"{first.summary.partition('; it ')[0]}; it showed on several nodes at once"
+    summary = f"{first.known.nan or first.summary}; it showed on several nodes at once"
     return replace(origins[0], rank=None, summary=summary)
 
 
@@ -110,7 +111,7 @@ def _lost(losses: Sequence[LostNode]) -> Diagnosis:
     else:
         cause, what = Cause.NETWORK, "has fallen silent"
     others = f", as did {len(losses) - 1} more" if len(losses) > 1 else ""
-    facts = {"node": first.node, "lost": [loss.node for loss in losses]}
+    facts = Facts(node=first.node, lost=[loss.node for loss in losses])
     return Diagnosis(cause, first.rank, f"a node was lost{others}: {first.node} {what}", facts=facts)
 
 

@@ -8,6 +8,7 @@ from .. import units
 from ..model import stacks
 from ..model.causes import Cause
 from ..model.evidence import Diagnosis, Error, Evidence, Exit
+from ..model.facts import Facts
 from . import output_tail
 from .signatures import SECONDARY_CAUSES, match
 
@@ -22,6 +23,7 @@ SIGNAL_CAUSES: dict[int, Cause] = {
 _VAGUE = re.compile(r"NCCL [Ee]rror|CUDA error|CU(BLAS|DNN)_STATUS")
 # What a rank runs into as it takes a batch from a dead worker. torch names the worker only if it has noticed in time.
 _WORKER_IS_GONE = re.compile(r"(EOF|Connection\w*|BrokenPipe|FileNotFound)Error|RuntimeError: DataLoader worker")
+_WORKER_GOT_SIGKILL = re.compile(r"signal: Killed|exited unexpectedly")
 _SUMMARY_LENGTH = 200
 
 
@@ -41,7 +43,7 @@ def _with_both_sides(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         return replace(diagnosis, summary=summary, place="")
     rank, batches = ran_out[0].rank, units.plural(ran_out[0].ran_out_after, "batch")
     summary = f"rank {rank} ran out of data after {batches}: {summary}"
-    return replace(diagnosis, rank=rank, summary=summary, place="", facts={**diagnosis.facts, "ran_out": True})
+    return replace(diagnosis, rank=rank, summary=summary, place="").with_facts(Facts(ran_out=True))
 
 
 def _blame(evidence: Evidence) -> Diagnosis:
@@ -62,7 +64,7 @@ def _blame(evidence: Evidence) -> Diagnosis:
         return own[0]
     first = diagnoses[0]
     finished = [exit.rank for exit in evidence.exits if not exit.code]
-    if finished and first.facts.get("lost_peer"):
+    if finished and first.known.lost_peer:
         summary = f"rank {finished[0]} finished while rank {first.rank} still waited for it in a collective"
         return replace(first, cause=Cause.COLLECTIVE_MISMATCH, rank=finished[0], summary=summary)
     return replace(first, rank=None)  # only victims spoke
@@ -72,7 +74,7 @@ def _explain(exit: Exit, evidence: Evidence) -> Diagnosis:
     """One rank's end, taken by itself. How it ended outranks what it printed."""
     if exit.worker_killed and exit.error and _WORKER_IS_GONE.match(exit.error.chain[0]):
         summary = f"a loader worker of rank {exit.rank} was killed by SIGKILL"
-        return Diagnosis(Cause.KILLED, exit.rank, summary, exit.error.traceback)
+        return Diagnosis(Cause.KILLED, exit.rank, summary, exit.error.traceback, facts=Facts(sigkill=True))
     if exit.error:
         return _explain_error(exit, exit.error, evidence)
     # A shell reports its child's death by signal n as 128 + n.
@@ -91,7 +93,8 @@ def _explain_signal(exit: Exit, sent: signal.Signals) -> Diagnosis:
     place = stacks.place(exit.crash)
     if not words:
         shown_by = "\n".join(stacks.lines(exit.crash))
-        return Diagnosis(cause, exit.rank, f"rank {exit.rank} was killed by {sent.name}", shown_by, place)
+        facts = Facts(sigkill=True) if sent == signal.SIGKILL else Facts()
+        return Diagnosis(cause, exit.rank, f"rank {exit.rank} was killed by {sent.name}", shown_by, place, facts)
     telling = next((line for line in words.splitlines() if match(line)), words.splitlines()[-1])
     summary = f"rank {exit.rank} aborted: {_headline(telling.strip().removeprefix('what():'))}"
     return Diagnosis(match(words) or cause, exit.rank, summary, words, place)
@@ -99,24 +102,27 @@ def _explain_signal(exit: Exit, sent: signal.Signals) -> Diagnosis:
 
 def _explain_error(exit: Exit, error: Error, evidence: Evidence) -> Diagnosis:
     cause, message = _read_chain(error)
-    facts = {**error.facts, "error": message}
+    facts = error.known
+    facts |= Facts(error=message)
     shown_by = error.traceback or "\n".join(output_tail.lines_of(exit.output)[-10:])
     verb = "exited:" if message.startswith("SystemExit") else "raised"
     summary = f"rank {exit.rank} {verb} {_headline(message.removeprefix('SystemExit:'))}"
 
     if _VAGUE.search(message) and (warnings := output_tail.library_warnings(exit.output)):
         cause = match(f"{message}\n{warnings}") or cause
-    if error.facts.get("usage_error"):
+    if error.known.usage_error:
         cause = Cause.BAD_CONFIG
     if cause == Cause.DISK_FULL and "SemLock" in error.traceback:  # semaphores live in /dev/shm
         cause = Cause.SHM_EXHAUSTED
     if cause == Cause.NETWORK:
-        facts["lost_peer"] = "gloo" in message.lower() or "nccl" in message.lower()
-    if "flaw" in facts:
+        facts |= Facts(lost_peer="gloo" in message.lower() or "nccl" in message.lower())
+    if cause == Cause.KILLED and _WORKER_GOT_SIGKILL.search(message):
+        facts |= Facts(sigkill=True)
+    if facts.flaw:
         cause = Cause.CORRUPT_CHECKPOINT
-        summary = f"rank {exit.rank} could not load {facts['loading']}: it {facts['flaw']}"
+        summary = f"rank {exit.rank} could not load {facts.loading}: it {facts.flaw}"
     elif cause == Cause.CORRUPT_CHECKPOINT and (
-        facts.get("loading_own") or evidence.trained or "DataLoader worker" in message
+        facts.loading_own or evidence.trained or "DataLoader worker" in message
     ):
         cause = Cause.USER_ERROR  # the file has just passed its check again, or it is data
     return Diagnosis(cause, exit.rank, summary, shown_by, error.place, facts)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..model.causes import Cause
 from ..model.evidence import Diagnosis
@@ -22,10 +23,22 @@ _HARMLESS_XIDS = {
     *(11, 13, 25, 31, 32, 43, 69, 137),  # the application's doing
     *(14, 37, 38, 44, 45, 63, 66, 67, 92, 93, 106, 107, 108, 121, 141, 152, 153, 154, 157, 160, 161),  # no fault alone
 }
-REBOOT = "the driver asks for a reboot"  # which it may say of every GPU, for the fault of one
-_RECOVERY_ACTIONS = {1: "the driver asks for a reset", 2: REBOOT}  # under the others, work may go on
 _THROTTLING = {0x8: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "its power brake"}
 _STREAK_WITH_PROGRESS = 5  # failures far apart coincide more easily, so more of them are asked for
+
+
+class GpuFlaw(NamedTuple):
+    """This is a reason not to use a GPU."""
+
+    text: str
+    host_wide: bool = False  # the driver may say it of every GPU, for the fault of one
+
+
+# Under the other actions, work may go on.
+_RECOVERY_ACTIONS = {
+    1: GpuFlaw("the driver asks for a reset"),
+    2: GpuFlaw("the driver asks for a reboot", host_wide=True),
+}
 
 
 @dataclass(frozen=True)
@@ -52,17 +65,17 @@ class Reading:
         return self.uuid or f"unnamed-{self.index}"  # a GPU that was lost from the start tells no UUID
 
 
-def flaw_in(now: Reading, at_start: Reading) -> str | None:
+def flaw_in(now: Reading, at_start: Reading) -> GpuFlaw | None:
     """NVML's evidence that the GPU must not be used."""
     for xid in now.xids:
         if xid in FATAL_XIDS:
-            return f"Xid {xid}, {FATAL_XIDS[xid]}"
+            return GpuFlaw(f"Xid {xid}, {FATAL_XIDS[xid]}")
     if now.lost:
-        return "the driver has lost it"
+        return GpuFlaw("the driver has lost it")
     if now.ecc_errors is not None and at_start.ecc_errors is not None and now.ecc_errors > at_start.ecc_errors:
-        return "a new uncorrected ECC error"
+        return GpuFlaw("a new uncorrected ECC error")
     if now.remap_failed:
-        return "it could not remap a bad row of memory"
+        return GpuFlaw("it could not remap a bad row of memory")
     return _RECOVERY_ACTIONS.get(now.recovery_action or 0)
 
 
@@ -94,21 +107,21 @@ def visible(listed: str | None, by_ordinal: Sequence[str]) -> list[str]:
 def streak_on(diagnosis: Diagnosis, history: History) -> list[Diagnosis]:
     """This failure and those of the same cause before it, for as long as all were on its GPU."""
     alike = [failure.diagnosis for failure in reversed(history.earlier) if failure.diagnosis.cause == diagnosis.cause]
-    gpu = diagnosis.facts.get("gpu")
+    gpu = diagnosis.known.gpu
     # One whose origin could not be told neither adds to the streak nor breaks it.
-    known = (d for d in (diagnosis, *alike) if d.facts.get("gpu"))
-    return list(itertools.takewhile(lambda d: d.facts["gpu"] == gpu, known))
+    known = (d for d in (diagnosis, *alike) if d.known.gpu)
+    return list(itertools.takewhile(lambda d: d.known.gpu == gpu, known))
 
 
 def follows_the_gpu(diagnosis: Diagnosis, history: History) -> str | None:
     streak = streak_on(diagnosis, history)
-    xids = set(diagnosis.facts.get("xids", ()))
+    xids = set(diagnosis.known.xids)
     for failure in history.earlier:
-        facts = failure.diagnosis.facts
-        if xids and facts.get("gpu") == diagnosis.facts["gpu"] and facts.get("xids"):
+        facts = failure.diagnosis.known
+        if xids and facts.gpu == diagnosis.known.gpu and facts.xids:
             return f"Xid {min(xids)} came with a second failure"
-    others = {f.diagnosis.facts.get("gpu") for f in history.recent if f.diagnosis.cause == diagnosis.cause}
-    only_there = others <= {diagnosis.facts.get("gpu"), None}
+    others = {f.diagnosis.known.gpu for f in history.recent if f.diagnosis.cause == diagnosis.cause}
+    only_there = others <= {diagnosis.known.gpu, None}
     repeated = history.repeats(diagnosis.cause) >= 2 and history.recently("swap_gpus") and only_there
     before = next((d.rank for d in streak if d.rank != diagnosis.rank), None)
     if diagnosis.cause in SUSPECT_CAUSES and before is not None and (repeated or len(streak) >= _STREAK_WITH_PROGRESS):

@@ -9,6 +9,7 @@ from .. import units
 from ..model import stacks
 from ..model.causes import Cause
 from ..model.evidence import Diagnosis
+from ..model.facts import Facts
 from ..model.history import History
 from ..model.stacks import Stack, is_in
 
@@ -138,8 +139,8 @@ def explain_timeout(views: Sequence[RankView], step: int) -> Diagnosis | None:
         return None
     found = _hang(late, views, step)
     doing = "was still working" if late.busy else "did not come"
-    facts = {**found.facts, "timed_out": True, "working": late.busy}
-    return replace(found, summary=f"a collective timed out because rank {late.rank} {doing}", facts=facts)
+    found = found.with_facts(Facts(timed_out=True, working=late.busy))
+    return replace(found, summary=f"a collective timed out because rank {late.rank} {doing}")
 
 
 def _under_way(view: RankView, stall: StallTimer, history: History) -> bool:
@@ -182,7 +183,7 @@ def _hang(culprit: RankView, views: Sequence[RankView], step: int) -> Diagnosis:
     if waiting:
         what += f", with {units.ranks([view.rank for view in waiting])} waiting in {_collective(waiting[0])}"
     shown_by = "\n".join([f"Rank {culprit.rank} is at:", *stacks.lines(culprit.own_stack)]) if culprit.own_stack else ""
-    facts = {**_record(views), "skip": skip}
+    facts = _record(views) | Facts(skip=skip)
     place = stacks.place(culprit.own_stack)
     return Diagnosis(Cause.HANG, culprit.rank, f"rank {culprit.rank} {what}", shown_by, place, facts)
 
@@ -204,7 +205,7 @@ def _deadlock(views: Sequence[RankView], step: int) -> Diagnosis:
     ran_out = bool(odd.ran_out_after) and not other.ran_out_after
     summary = f"rank {odd.rank} ran out of data after {units.plural(odd.ran_out_after, 'batch')}: " * ran_out + sites
     alone = ran_out or tally[calls[odd.rank]] < tally[calls[other.rank]]
-    facts = {**_record(views), "ran_out": ran_out}
+    facts = _record(views) | Facts(ran_out=ran_out)
     return Diagnosis(Cause.COLLECTIVE_MISMATCH, odd.rank if alone else None, summary, shown_by, "", facts)
 
 
@@ -231,11 +232,9 @@ def _collective(view: RankView) -> str:
     return f"{_operation(view)} #{number}" if number else _operation(view)
 
 
-def _record(views: Sequence[RankView]) -> dict[str, Any]:
+def _record(views: Sequence[RankView]) -> Facts:
     groups = stacks.grouped((view.rank, (*(view.fetch.stack if view.fetch else ()), *view.stack)) for view in views)
-    return {
-        "stacks": [
-            {"ranks": ranks, "frames": [f"{f.file}:{f.line} in {f.function}" for f in s]} for ranks, s in groups
-        ],
-        "collectives": {str(view.rank): dict(view.groups) for view in views},
-    }
+    return Facts(
+        stacks=[{"ranks": ranks, "frames": [f"{f.file}:{f.line} in {f.function}" for f in s]} for ranks, s in groups],
+        collectives={str(view.rank): dict(view.groups) for view in views},
+    )

@@ -1,10 +1,11 @@
 """Plain data about an attempt, and the diagnosis drawn from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .causes import Cause
+from .facts import Facts, ScriptFacts
 from .stacks import Stack
 
 
@@ -16,6 +17,10 @@ class Error:
     traceback: str = ""
     place: str = ""  # "train.py:88 in main": the innermost frame of the user's own code
     facts: Mapping[str, Any] = field(default_factory=dict)  # what the probe's hooks knew at that moment
+
+    @property
+    def known(self) -> Facts:
+        return Facts.of(self.facts)
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,10 @@ class Script:
     # For "batch" and "accumulation", if the user or an adapter has named them. None: there is no safe way to set it.
     named: Mapping[str, Option | None] = field(default_factory=dict)
 
+    @property
+    def known(self) -> ScriptFacts:
+        return ScriptFacts.of(self.facts)
+
     def __or__(self, other: "Script") -> "Script":
         """All that either has seen. As with dictionaries, the other has the last word."""
         options = {(o.program, o.dest, o.flag): o for o in (*self.options, *other.options)}
@@ -90,3 +99,10 @@ class Diagnosis:
     place: str = ""
     facts: Mapping[str, Any] = field(default_factory=dict)
     evidence: Evidence = Evidence()
+
+    @property
+    def known(self) -> Facts:
+        return Facts.of(self.facts)
+
+    def with_facts(self, facts: Facts) -> "Diagnosis":
+        return replace(self, facts={**self.facts, **facts})

@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Any
 
 from .evidence import Checkpoint
+from .facts import Overrides
 
 
 class Grade(str, Enum):
@@ -40,6 +41,10 @@ class Remedy:
             object.__setattr__(self, name, str(getattr(self, name) or ""))
         object.__setattr__(self, "lasting", bool(self.lasting))
 
+    @property
+    def switches(self) -> Overrides:
+        return Overrides.of(self.overrides)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -59,7 +64,7 @@ class Plan:
 
     @property
     def world_size(self) -> int:
-        return int(self.overrides.get("world_size", self.ranks_asked_for))
+        return int(self.switches.world_size or self.ranks_asked_for)
 
     def has(self, name: str) -> bool:
         return any(remedy.name == name for remedy in self.remedies)
@@ -79,3 +84,7 @@ class Plan:
     @property
     def overrides(self) -> dict[str, Any]:
         return {name: value for remedy in self.remedies for name, value in remedy.overrides.items()}
+
+    @property
+    def switches(self) -> Overrides:
+        return Overrides.of(self.overrides)

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import units
 from ..model.evidence import Option, Script
+from ..model.facts import Overrides, ScriptFacts
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import undo
@@ -43,13 +44,18 @@ class Batching:
         batch = self.batch and (self.batch * self.world_size // world_size if self.batch_is_global else self.batch)
         return replace(self, world_size=world_size, batch=batch, learning_rate=None)  # it may go by the ranks
 
-    def overrides(self, world_size: int, batch: int, accumulation: int) -> dict[str, Any]:
-        """What to set for these sizes, and what the probe should then see."""
-        settings = {"batch": batch * (world_size if self.batch_is_global else 1)} if self.can_set_batch else {}
+    def overrides(self, world_size: int, batch: int, accumulation: int) -> Overrides:
+        """Return what to set for these sizes, and what the probe should then see."""
+        overrides = Overrides()
+        if self.can_set_batch:
+            overrides |= Overrides(batch=batch * world_size if self.batch_is_global else batch)
         if self.can_set_accumulation:
-            settings["accumulation"] = accumulation
-        expect = {"batch_size": self.batch and batch, "accumulation": accumulation, "learning_rate": self.learning_rate}
-        return {**settings, "expect": expect}
+            overrides |= Overrides(accumulation=accumulation)
+        expect = ScriptFacts(
+            batch_size=self.batch and batch, accumulation=accumulation, learning_rate=self.learning_rate
+        )
+        overrides |= Overrides(expect=expect)
+        return overrides
 
 
 def find_option(script: Script, role: str) -> Option | None:
@@ -58,35 +64,35 @@ def find_option(script: Script, role: str) -> Option | None:
         return script.named[role]
     pattern = _BATCH if role == "batch" else _ACCUMULATION
     found = [o for o in script.options if o.flag and o.kind == "int" and pattern.fullmatch(o.dest.lower())]
-    seen = script.facts.get("batch_size")
+    seen = script.known.batch_size
     return min(found, key=lambda option: (option.value != seen, option.value is None), default=None)
 
 
 def batching(script: Script, plan: Plan, history: History) -> Batching:
     batch, accumulation = find_option(script, "batch"), find_option(script, "accumulation")
     trusted = DISTRUST not in history.tried
-    seen, world_size = script.facts.get("batch_size"), plan.world_size
-    given = plan.overrides.get("batch") or (batch.value if batch else None)
+    seen, world_size = script.known.batch_size, plan.world_size
+    given = plan.switches.batch or (batch.value if batch else None)
     # An option that has nothing to do with the batch that was seen is some other batch.
     fits = batch is not None and (not seen or not given or given in (seen, seen * world_size))
     is_global = bool(seen and given) and given != seen
     is_global |= not seen and batch is not None and batch.dest.startswith(("global", "total"))
-    times = plan.overrides.get("accumulation") or (accumulation.value if accumulation else None)
+    times = plan.switches.accumulation or (accumulation.value if accumulation else None)
     return Batching(
         world_size=world_size,
         batch=seen or (given and given // (world_size if is_global else 1)) or None,
-        accumulation=times or script.facts.get("accumulation") or 1,
+        accumulation=times or script.known.accumulation or 1,
         can_set_batch=trusted and fits and bool(seen or given),
         can_set_accumulation=trusted and accumulation is not None,
         batch_is_global=is_global and fits,
-        learning_rate=plan.overrides.get("expect", {}).get("learning_rate") or script.facts.get("learning_rate"),
+        learning_rate=ScriptFacts.of(plan.switches.expect or {}).learning_rate or script.known.learning_rate,
     )
 
 
 def undo_rebatch(plan: Plan) -> list[Remedy]:
     """For when the script did not take a batch remedy as expected. Its options are not used again."""
-    applied = [remedy.name for remedy in plan.remedies if "expect" in remedy.overrides][-1:]
-    remedies = [replace(undo(name), overrides={"roll_back": "attempt"}) for name in applied]
+    applied = [remedy.name for remedy in plan.remedies if remedy.switches.expect][-1:]
+    remedies = [replace(undo(name), overrides=Overrides(roll_back="attempt")) for name in applied]
     if applied == ["lower_batch"]:
         return remedies
     remedies.append(Remedy(DISTRUST, Grade.EXACT, "the script's batch options do not act as named", lasting=False))
@@ -97,7 +103,7 @@ def undo_rebatch(plan: Plan) -> list[Remedy]:
 
 
 def unmet_expectation(plan: Plan, facts: Mapping[str, Any]) -> str | None:
-    for name, expected in plan.overrides["expect"].items():
+    for name, expected in (plan.switches.expect or {}).items():
         if expected and facts.get(name) is not None and not math.isclose(facts[name], expected):
             return f"the {name.replace('_', ' ')} is {facts[name]}, not {expected}"
     return None
@@ -105,7 +111,7 @@ def unmet_expectation(plan: Plan, facts: Mapping[str, Any]) -> str | None:
 
 def can_shrink(script: Script) -> bool:
     """Only plain data parallelism can: shards and model-parallel groups are made for one world size."""
-    return not script.facts.get("sharded")
+    return not script.known.sharded
 
 
 def shrink(now: Batching, most: int, why: str, fix: str) -> Iterator[list[Remedy]]:
@@ -122,7 +128,7 @@ def shrink(now: Batching, most: int, why: str, fix: str) -> Iterator[list[Remedy
             change += f", and a global batch of {total} instead of {now.global_batch}" if now.batch else ""
             change += "" if now.batch else f", and so {total / now.global_batch:.0%} of the global batch"
         cost = f"up to {now.world_size / world_size:.2g} times as long a step"
-        remedies = [Remedy("fewer_ranks", grade, change, fix, cost, overrides={"world_size": world_size})]
+        remedies = [Remedy("fewer_ranks", grade, change, fix, cost, overrides=Overrides(world_size=world_size))]
         if (now.can_set_batch or now.can_set_accumulation) and (batch, accumulation) != (
             now.batch or 1,
             now.accumulation,
@@ -138,12 +144,13 @@ def shrink(now: Batching, most: int, why: str, fix: str) -> Iterator[list[Remedy
 
 def resize(now: Batching, most: int, why: str, fix: str, plan: Plan) -> Iterator[list[Remedy]]:
     """The same, where the number of ranks may also rise."""
+    rebatched = plan.switches.batch or plan.switches.accumulation
     for first, *rest in shrink(now, most, why, fix):
-        world_size = first.overrides["world_size"]
+        world_size = plan.apply([first]).world_size
         if world_size < now.world_size:
             yield [replace(first, undoes="more_ranks"), *rest]
             continue
-        as_asked = world_size == plan.ranks_asked_for and not rest and not {"batch", "accumulation"} & {*plan.overrides}
+        as_asked = world_size == plan.ranks_asked_for and not rest and not rebatched
         grade = Grade.EQUIVALENT if as_asked else first.grade
         yield [replace(first, name="more_ranks", grade=grade, cost="", undoes="fewer_ranks"), *rest]
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from ..diagnosis.gpu_faults import streak_on
 from ..model.evidence import Diagnosis
+from ..model.facts import Overrides
 from ..model.history import History
 from ..model.plan import Grade, Remedy
 
 
 def arrange(name: str, reason: str, devices: Sequence[str], grade: Grade = Grade.EXACT, fix: str = "") -> Remedy:
     """A remedy that puts rank n on devices[n]. The rest are spares."""
-    return Remedy(name, grade, reason, fix, overrides={"devices": list(devices), "gpus_seen": True})
+    return Remedy(name, grade, reason, fix, overrides=Overrides(devices=list(devices), gpus_seen=True))
 
 
 def swap(diagnosis: Diagnosis, history: History) -> Iterator[Remedy]:
@@ -18,7 +19,7 @@ def swap(diagnosis: Diagnosis, history: History) -> Iterator[Remedy]:
     used, spares = diagnosis.evidence.gpus, diagnosis.evidence.spare_gpus
     streak = streak_on(diagnosis, history)
     due = history.repeats(diagnosis.cause) or (len(streak) >= 3 and len({d.rank for d in streak}) == 1)
-    if diagnosis.facts.get("gpu") not in used or not due or history.recently("swap_gpus"):
+    if diagnosis.known.gpu not in used or not due or history.recently("swap_gpus"):
         return
     if len(used) > 1:
         reason = "each rank moves to another's GPU, to see whether the fault follows the GPU"
@@ -34,7 +35,7 @@ def avoid_at_start(given: Sequence[str], unfit: Sequence[str], ranks: int, may_r
     fit = [uuid for uuid in given if uuid not in unfit]
     if not unfit or not fit:
         return []
-    exclude = Remedy("exclude_gpu", Grade.EXACT, "an unfit GPU is left out", overrides={"devices": fit})
+    exclude = Remedy("exclude_gpu", Grade.EXACT, "an unfit GPU is left out", overrides=Overrides(devices=fit))
     if not len(fit) < ranks <= len(given):
         return [exclude]
     return [exclude, scout(len(fit))] if may_restart else []
@@ -42,4 +43,4 @@ def avoid_at_start(given: Sequence[str], unfit: Sequence[str], ranks: int, may_r
 
 def scout(world_size: int) -> Remedy:
     """How to keep the global batch is unknown until the script has run. So it runs, but not through its first step."""
-    return Remedy("scout", Grade.EXACT, "", overrides={"scout": True, "world_size": world_size})
+    return Remedy("scout", Grade.EXACT, "", overrides=Overrides(scout=True, world_size=world_size))

@@ -111,13 +111,13 @@ def place(
 
 def blamed_node(diagnosis: Diagnosis, history: History) -> str | None:
     """The node to do without: it has been at fault again and again, and no other has."""
-    node = diagnosis.facts.get("node")
-    if not node or diagnosis.cause not in _MAY_BE_THE_NODE or diagnosis.facts.get("planned"):
+    node = diagnosis.known.node
+    if not node or diagnosis.cause not in _MAY_BE_THE_NODE or diagnosis.known.planned:
         return None
     if history.recently("exclude_node"):  # the fault has stayed with the job, so it is no node's
         return None
     failures = [f.diagnosis for f in history.earlier if f.diagnosis.cause in _MAY_BE_THE_NODE]
-    last = [d.facts["node"] for d in failures if d.facts.get("node")][1 - BLAMES_TO_LEAVE_OUT :]
+    last = [d.known.node for d in failures if d.known.node][1 - BLAMES_TO_LEAVE_OUT :]
     return str(node) if last == [node] * (BLAMES_TO_LEAVE_OUT - 1) else None
 
 

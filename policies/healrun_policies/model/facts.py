@@ -1,0 +1,148 @@
+"""The keys of facts and overrides, declared so that mypy checks their spelling.
+
+The keys are in journals and requeue files, so they never change. A plug-in may add its own, which is why the fields
+that hold them are plain mappings. Our code writes `Facts(planned=True)` and reads `diagnosis.known.planned`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from typing_extensions import Self, dataclass_transform
+
+
+@dataclass_transform(kw_only_default=True)
+class TypedView(dict[str, Any]):
+    """A subclass of this dictionary reads its declared keys as attributes, with a default for those that are absent."""
+
+    def __init_subclass__(cls) -> None:
+        for name in cls.__annotations__:
+            setattr(cls, name, _reader(name, getattr(cls, name)))
+
+    @classmethod
+    def of(cls, mapping: Mapping[str, Any]) -> Self:
+        view = cls()
+        view.update(mapping)
+        return view
+
+
+def _reader(name: str, default: object) -> property:
+    return property(lambda view: view.get(name, default))
+
+
+class Facts(TypedView):
+    """These are the things that may be known about a failure, beyond its cause and rank."""
+
+    error: str = ""  # the text of the exception that shows the cause
+    planned: bool = False  # healrun ended an attempt that had not failed
+    stopped: bool = False  # a signal has ended the job
+    misgraded: str = ""  # how the last remedy failed to take effect as graded
+    not_resumed: str = ""  # the advice, if the script did not resume
+    # How a process ended.
+    sigkill: bool = False  # it was SIGKILL that ended the rank, or one of its loader workers
+    usage_error: bool = False  # argparse rejected the arguments
+    lost_peer: bool = False
+    store_port: int | None = None
+    # Nodes.
+    node: str | None = None  # the name of the one at fault
+    lost: Sequence[str] = ()  # names
+    newcomers: Sequence[str] = ()  # the ids of those for whose sake the attempt was ended
+    # GPUs.
+    gpu: str | None = None  # the UUID of the one under the rank
+    xids: Sequence[int] = ()  # those that prove nothing by themselves
+    proof: str = ""  # why that GPU is to blame
+    host_wide: bool = False  # the proof is one that the driver may give of every GPU, for the fault of one
+    held_by: str = ""  # the processes that hold its memory
+    scouted: bool = False  # the attempt ran only to show the script's batch
+    forbidden: bool = False  # --strict forbids what leaving a GPU out has done
+    blocks: int = 0  # of the model, that could be recomputed
+    fixed_bytes: int = 0  # that the model needs whatever the batch
+    moving_model: bool = False
+    # Hangs and collectives.
+    stacks: Sequence[Mapping[str, Any]] = ()
+    collectives: Mapping[str, Any] | None = None  # by rank
+    skip: Mapping[str, int] | None = None  # the sample or batch that hung
+    timed_out: bool = False
+    working: bool = False  # the rank that was late was busy
+    ran_out: bool = False  # of data, before its peers
+    unused_parameters: Sequence[str] = ()
+    # A file that the script failed to load.
+    loading: str = ""  # its path
+    loading_own: bool = False  # this job wrote it
+    flaw: str = ""
+    replaceable: bool = False
+    # NaN.
+    nan: str = ""  # what was seen, before anything was said of where it began
+    began_at: int | None = None  # steps made before it
+    first_in: str | None = None  # the module or gradient; empty if only the rank is known
+    # The host's resources.
+    footprint: Mapping[str, int] | None = None  # the fields of a Footprint
+    leak: str = ""  # its rate
+    file_limit: int = 0
+    highest_file_limit: int = 0
+
+
+class SplitOffer(TypedDict):
+    """This is an adapter's word on whether its framework's batch can be split."""
+
+    batch: int | None
+    accumulation: int
+    possible: bool
+    second_choice: bool  # the script's own options are better
+
+
+class ScriptFacts(TypedView):
+    """These are the things that the probe may see a script do. Keys that begin with "keep:" are the probe's own."""
+
+    batch_size: int | None = None
+    mixed_batches: bool = False  # it trains on loaders of different sizes
+    accumulation: int | None = None
+    learning_rate: float | None = None
+    adapter_split: SplitOffer | None = None
+    sharded: bool = False  # it is made for one number of ranks
+    workers: int = 0
+    prefetch: int = 1
+    iterable_in_workers: bool = False
+    needs_a_worker: bool = False
+    collective_timeout: float | None = None
+    reentrant_checkpointing: bool = False
+    cudnn_benchmark: bool = False
+    finds_its_checkpoint: bool = False
+    resumes_by: str = ""  # the adapter whose framework owns the loop
+
+
+class Overrides(TypedView):
+    """These are the switches that built-in remedies throw, in the supervisor or in the probe."""
+
+    # The ranks and their GPUs.
+    world_size: int | None = None
+    devices: Sequence[str] = ()  # UUIDs
+    gpus_seen: bool = False  # rank n is to have devices[n]
+    scout: bool = False
+    # The batch.
+    batch: int | None = None
+    accumulation: int | None = None
+    batch_cap: int | None = None
+    expect: Mapping[str, Any] | None = None  # the ScriptFacts that the probe should then see
+    # Checkpoints.
+    roll_back: Literal["checkpoint", "attempt"] | None = None
+    spares: int | None = None  # how many good checkpoints keep their backups
+    trust_own_checkpoints: bool = False
+    # DDP and collectives.
+    find_unused_parameters: bool = False
+    static_graph: bool = False
+    non_reentrant_checkpointing: bool = False
+    collective_timeout: float | None = None
+    taken_port: int | None = None
+    # Loaders.
+    workers: int | None = None
+    prefetch: int | None = None
+    skips: Sequence[Mapping[str, int]] = ()
+    raise_file_limit: bool = False
+    file_system_sharing: bool = False
+    # CUDA.
+    expandable_segments: bool = False
+    recompute_blocks: bool = False
+    cudnn_off: Sequence[str] = ()  # attributes of torch.backends.cudnn
+    # Diagnostics.
+    diagnose_until: int | None = None  # a step
+    trace_nan_at: int | None = None
