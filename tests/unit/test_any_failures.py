@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from healrun_policies import Cause, Checkpoint, Evidence, Grade, History, Option, Plan, Script, resume
 from healrun_policies.builtin import REMEDIES
 from healrun_policies.planning.decide import MOST_FAILURES_WITHOUT_PROGRESS, Limits
+from healrun_policies.planning.gpu_remedies import scout
 from healrun_policies.planning.nodes import Assignment, Placement, place
 from ladders import Story, failure
 
@@ -29,6 +30,7 @@ FACTS = (
     {"footprint": FOOTPRINT},
     {"leak": "1 MiB a step"},
     {"misgraded": "the batch size is 3, not 4"},
+    {"scouted": True, "planned": True},
     {"blocks": 4},
     {"replaceable": True},
     {"store_port": 29500},
@@ -73,7 +75,13 @@ def test_any_failures_without_progress_end_in_a_stop(cycle, ranks, strict):
     assert "stop" in rungs
 
 
-def test_so_do_those_of_a_policy_that_never_gives_up():
+def test_a_job_that_turns_out_to_use_no_gpu_gets_a_remedy_that_can_be_disabled():
+    story = Story(Plan(2).apply([scout(1)]))
+    assert story.after(failure("gpu_fault", scouted=True, planned=True)) == "keep_all_ranks+resume"
+    assert "keep_all_ranks" in REMEDIES
+
+
+def test_the_failures_of_a_policy_that_never_gives_up_end_in_a_stop():
     story = Story(policies={"endless": lambda *_: [resume()]})
     assert len(story.until_stop(failure("killed"))) == MOST_FAILURES_WITHOUT_PROGRESS
 

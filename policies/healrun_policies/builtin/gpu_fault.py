@@ -10,7 +10,7 @@ from ..model.policy import Ladder, Stop, cures
 from ..planning.batch import Batching, batching, can_shrink, shrink, undo_rebatch
 from ..planning.gpu_remedies import arrange
 
-REMEDIES = ("exclude_gpu",)
+REMEDIES = ("exclude_gpu", "keep_all_ranks")
 ADVICE = {
     Cause.GPU_FAULT: Advice(
         "have the GPU checked, and keep the job off it", "quarantine the GPU, and take a spare or shrink"
