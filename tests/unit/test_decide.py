@@ -1,10 +1,11 @@
 import itertools
+from pathlib import Path
 
 import pytest
 
-from healrun_policies import Cause, Evidence, Grade, Option, Remedy, resume
+from healrun_policies import Cause, Evidence, Grade, Option, Remedy, Stop, resume
 from healrun_policies.planning.options import find_resume_option
-from ladders import POLICIES, Story, failure
+from ladders import MID_RUN, POLICIES, Story, failure
 
 
 def test_a_plain_resume_gets_three_repeats_and_backs_off():
@@ -44,7 +45,15 @@ def test_with_no_checkpoint_it_is_called_a_restart():
 def test_a_bug_gets_one_retry_unless_it_cannot_be_transient():
     assert Story().until_stop(failure("user_error", error="KeyError: 1")) == ["resume"]
     assert Story().until_stop(failure("user_error", evidence=Evidence(), error="KeyError: 1")) == []
-    assert Story().until_stop(failure("user_error", evidence=Evidence(), error="OSError: [Errno 5]")) == ["restart"]
+
+
+@pytest.mark.parametrize("evidence", [Evidence(), MID_RUN])
+def test_an_error_that_may_be_transient_is_retried_with_back_off(evidence):
+    story, waits = Story(), []
+    while story.after(failure("user_error", evidence=evidence, error="OSError: [Errno 5]")) != "stop":
+        waits.append(story.decision.remedies[-1].wait)
+    assert waits == [0, 2, 8]
+    assert story.decision.stop.fix == "fix the error at train.py:1"
 
 
 def test_the_ddp_ladder_undoes_each_switch_that_fails():
@@ -70,6 +79,44 @@ def test_a_plug_in_that_raises_or_never_gives_up_is_contained():
     story = Story(policies={"bad": lambda *_: 1 / 0, "odd": lambda *_: ["text"], "endless": lambda *_: [resume()]})
     assert len(story.until_stop(failure("killed"))) == 40
     assert len(story.decision.warnings) == 2
+
+
+def yielding(rung):
+    return Story(policies={"mine": lambda *_: [rung], **POLICIES})
+
+
+def test_a_plug_ins_numbers_and_paths_become_text():
+    story = yielding(Remedy("mine", "exact", 7, None, env={"A": 1}, args=[0.5, Path("a")], options={"amp": False}))
+    assert story.after(failure("killed")) == "mine+resume"
+    expected = Remedy("mine", Grade.EXACT, "7", env={"A": "1"}, args=("0.5", "a"), options={"amp": "False"})
+    assert story.decision.remedies[0] == expected
+
+
+def test_a_plug_ins_stop_needs_no_fix():
+    story = yielding(Stop("why", None))
+    assert (story.after(failure("killed")), story.decision.stop) == ("stop", Stop("why", ""))
+
+
+@pytest.mark.parametrize(
+    "fields, named",
+    [
+        ({"wait": "1"}, "wait"),
+        ({"wait": float("nan")}, "wait"),
+        ({"grade": "harmless"}, "harmless"),
+        ({"env": {"A": None}}, "env"),
+        ({"env": {"A=B": "1"}}, "env"),
+        ({"env": ["A"]}, "env"),
+        ({"args": "--fast"}, "args"),
+        ({"args": ["a\0b"]}, "args"),
+        ({"options": {"lr": [1]}}, "options"),
+        ({"overrides": {"mine": object()}}, "overrides"),
+    ],
+)
+def test_a_plug_in_that_yields_what_cannot_be_applied_is_passed_over(fields, named):
+    story = yielding(Remedy(**{"name": "mine", "grade": Grade.EXACT, "reason": "why", **fields}))
+    assert story.after(failure("killed")) == "resume"
+    (warning,) = story.decision.warnings
+    assert "the policy mine failed and was passed over" in warning and named in warning
 
 
 def option(flag, kind="text", **more):

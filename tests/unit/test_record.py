@@ -22,6 +22,7 @@ from healrun.record.report import build_report
 from healrun.system.errors import UsageError
 from healrun.system.text import printable
 from healrun_policies import Remedy
+from healrun_policies.planning.rungs import checked_rung
 
 
 @pytest.fixture
@@ -214,7 +215,7 @@ def test_a_plug_ins_loosely_typed_remedy_reaches_the_report(tmp_path):
     writer.begin("node", id="job")
     writer.write("attempt", number=1, world_size=1)
     loose = Remedy("half_lr", "altering", "why", fix=None, cost=0.1, undoes=None, lasting=1)
-    writer.write("remedies", remedies=[asdict(loose)], pinned=None)
+    writer.write("remedies", remedies=list(map(asdict, checked_rung(loose))), pinned=None)
     assert build_report(journal.read(writer.path))["attempts"][0]["remedies"] == ["half_lr"]
 
 

@@ -1,4 +1,4 @@
-"""A bug in the script or its settings. A restart cannot cure it, so at most one is spent on making sure."""
+"""A bug in the script or its settings. Unless it may be transient, at most one restart is spent on making sure."""
 
 from ..diagnosis.signatures import may_be_transient
 from ..model.causes import Advice, Cause
@@ -6,13 +6,13 @@ from ..model.evidence import Diagnosis
 from ..model.facts import Overrides
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
-from ..model.policy import Ladder, Stop, cures, resume
+from ..model.policy import Ladder, Stop, cures, plain_resume, resume
 
 REMEDIES = ("trust_own_checkpoints",)
 ADVICE = {
     Cause.USER_ERROR: Advice(
         "fix the error in the script or its data",
-        "stop at once if no step was made; else retry once, and stop if it comes back",
+        "retry with back-off if it may be transient; else retry once if a step was made, and stop if it comes back",
     ),
     Cause.BAD_CONFIG: Advice(
         "correct the command, or the installation",
@@ -37,9 +37,11 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
         yield TRUST_OWN_CHECKPOINTS
     if diagnosis.known.not_resumed:
         yield Stop("going on would throw the job's work away", diagnosis.known.not_resumed)
+    elif may_be_transient(error):
+        yield from plain_resume(diagnosis, history, fix)
     elif any(_same_bug(failure.diagnosis, diagnosis) for failure in history.recent):
         yield Stop("the same error came back, so it is a bug that no restart will cure", fix)
-    elif not diagnosis.evidence.trained and not may_be_transient(error):
+    elif not diagnosis.evidence.trained:
         yield Stop("it failed before its first step, and would fail the same way again", fix)
     elif history.repeats(diagnosis.cause) >= 2:
         yield Stop("it keeps failing, with no new checkpoint in between", fix)

@@ -35,12 +35,6 @@ class Remedy:
     undoes: str = ""  # the name of a remedy to take out of force
     lasting: bool = True  # False: for the next attempt only
 
-    def __post_init__(self) -> None:
-        """A plug-in may give None or a number for text, which the record and the other nodes would refuse."""
-        for name in "name", "reason", "fix", "cost", "undoes":
-            object.__setattr__(self, name, str(getattr(self, name) or ""))
-        object.__setattr__(self, "lasting", bool(self.lasting))
-
     @property
     def switches(self) -> Overrides:
         return Overrides.of(self.overrides)

@@ -7,6 +7,7 @@ from ..model.evidence import Diagnosis
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Policy, Stop, resume
+from .rungs import checked_rung
 
 # Every built-in ladder ends long before this. It bounds a plug-in's ladder that does not.
 MOST_FAILURES_WITHOUT_PROGRESS = 40
@@ -23,12 +24,10 @@ class Limits:
         """Why these remedies may not be applied."""
         if off := [remedy.name for remedy in remedies if remedy.name in self.disabled]:
             return f"--disable forbids {', '.join(off)}"
-        altering = [remedy.name for remedy in remedies if Grade(remedy.grade) == Grade.ALTERING]
-        return (
-            f"--strict forbids {', '.join(altering)}: it would alter the experiment"
-            if self.strict and altering
-            else None
-        )
+        altering = [remedy.name for remedy in remedies if remedy.grade == Grade.ALTERING]
+        if self.strict and altering:
+            return f"--strict forbids {', '.join(altering)}: it would alter the experiment"
+        return None
 
     def spent(self, history: History) -> Stop | None:
         if self.max_restarts is not None and history.restarts >= self.max_restarts:
@@ -69,10 +68,9 @@ def _climb(
     warnings: list[str] = []
     for name, policy in policies.items():
         try:
-            for rung in policy(diagnosis, plan, history) or ():
-                if isinstance(rung, Stop):
-                    return Decision(stop=rung, warnings=tuple(warnings))
-                remedies = (rung,) if isinstance(rung, Remedy) else tuple(rung)
+            for remedies in map(checked_rung, policy(diagnosis, plan, history) or ()):
+                if isinstance(remedies, Stop):
+                    return Decision(stop=remedies, warnings=tuple(warnings))
                 # "resume" stands for either kind of start here, and which one it is shows only afterwards.
                 if why := limits.forbid([remedy for remedy in remedies if remedy.name != "resume"]):
                     warnings.append(why)
