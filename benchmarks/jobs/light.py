@@ -3,12 +3,13 @@
 import os
 import time
 
+from _healrun_probe.protocol.counters import Counter
 from _healrun_probe.runtime import counters, ranks
 
 ranks.announce(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 with open("steps.log", "a", buffering=1) as log:
     while True:
-        for counter in counters.BATCHES, counters.BACKWARDS, counters.STEPS:
+        for counter in Counter.BATCHES, Counter.BACKWARDS, Counter.STEPS:
             counters.counts[counter] += 1
         if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
             print(os.getpid(), time.time(), file=log)

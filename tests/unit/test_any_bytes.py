@@ -17,7 +17,7 @@ from healrun.checkpoints.formats import flaw_in, flaw_in_sidecar, holds_optimize
 from healrun.checkpoints.tracker import Checkpoints
 from healrun.cli import status
 from healrun.cli.explain import as_text, explain_logs
-from healrun.probe.runtime.channel import LARGEST_MESSAGE
+from healrun.probe.protocol.messages import LARGEST_MESSAGE
 from healrun.ranks.probe_server import ProbeServer
 from healrun.record import journal, text
 from healrun.record.page import page

@@ -24,8 +24,9 @@ from hypothesis import strategies as st
 from healrun.checkpoints import checker, storage
 from healrun.checkpoints.tracker import Checkpoints
 from healrun.probe.checkpoints import backups, saves, sidecars
+from healrun.probe.protocol.counters import Counter
 from healrun.probe.runtime import channel, counters, hooks, plan
-from healrun.ranks.messages import parse
+from healrun.ranks.decoding import parse
 from healrun.ranks.probe_server import ProbedProcess
 
 
@@ -52,11 +53,11 @@ class Job:
     def act(self, action, crash_after):
         """Each action is one training step and then some work on files."""
         self.step += 1
-        counters.counts[counters.STEPS] += 1
+        counters.counts[Counter.STEPS] += 1
         self._fuse = crash_after
         try:
             with self._in_the_rank():
-                channel.send("step", number=counters.counts[counters.STEPS], awaited=False)
+                channel.send("step", number=counters.counts[Counter.STEPS], awaited=False)
                 getattr(self, action[0])(*action[1:])
         except Crash:
             self.recover()
@@ -161,7 +162,7 @@ class Job:
 
     def _begin_attempt(self):
         self.checkpoints.begin_attempt(self.checkpoints.attempt + 1)
-        self.checkpoints.base_step, counters.counts[counters.STEPS] = self.step, 0
+        self.checkpoints.base_step, counters.counts[Counter.STEPS] = self.step, 0
         for state in backups._watched, backups._busy, saves._waiting, sidecars._opened, sidecars._saved:
             state.clear()
         plan.PLAN.update(self.checkpoints.for_probe(), job="job")
@@ -223,4 +224,4 @@ def test_no_order_of_saves_renames_and_crashes_loses_the_last_good_checkpoint(st
             job.catch_up(turns)
             assert any(step_in(path) >= job.last_good for path in job.folder.rglob("*") if path.is_file())
         job.recover()
-    counters.counts[counters.STEPS] = 0
+    counters.counts[Counter.STEPS] = 0

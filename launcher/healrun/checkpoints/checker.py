@@ -1,62 +1,113 @@
-"""Checks the catalog's files, one at a time and off the loop."""
+"""Checks the catalog's files, one at a time and off the event loop."""
 
+import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from ..probe.protocol.files import content_id_at
 from . import storage
-from .catalog import GONE, UNREAD, Catalog, File, SavedCheckpoint
-from .formats import flaw_in, flaw_in_sidecar, stamp_of
+from .catalog import BEST_KEPT, Catalog
+from .formats import flaw_in, flaw_in_sidecar, unreadable
+from .model import GONE, TORN, File, Flaw, FlawKind, SavedCheckpoint, Stamp, State
 
 Call = Callable[[], None]
 
+_NEWEST_CHECKED = 2
+_PAUSES = (0.5, 1, 2, 4, 8, 15, 30, 60)  # between reads that fail. Together they outlast an NFS server's failover
+
 
 class Checker:
-    def __init__(self, catalog: Catalog, call_soon: Callable[[Call], None], on_checked: Call) -> None:
+    """The checker reads each file that matters in a thread, and tells the catalog whether it is good.
+
+    A read that fails says nothing of the file, which stays unchecked and is read again after a pause. Only between
+    attempts, when the pauses have run out, is it called unreadable.
+    """
+
+    def __init__(
+        self, catalog: Catalog, call_soon: Callable[[Call], None], on_checked: Call, pauses: Sequence[float] = _PAUSES
+    ) -> None:
         self.busy = False
-        self._catalog, self._call_soon, self._on_checked = catalog, call_soon, on_checked
+        self._catalog = catalog
+        self._call_soon = call_soon
+        self._on_checked = on_checked
+        self._pauses = pauses
+        self._failed_reads = 0  # in a row
+        self._most_failed_reads: int | None = None  # None while an attempt runs
+        self._end_pause = threading.Event()
 
-    def go_on(self) -> None:
-        if not self.busy and (file := self._catalog.next_to_check()):
-            self.busy = True
-            threading.Thread(target=self._check, args=(file,), daemon=True).start()
+    def begin_attempt(self) -> None:
+        self._most_failed_reads = None
 
-    def take_stock(self) -> None:
-        """Once nothing writes any more. What was checked and has not changed since is not read again."""
-        for saved in self._catalog.sets:
+    def end_attempt(self, patient: bool) -> None:
+        """Call this once nothing writes any more. What was checked and has not changed since is not read again."""
+        self._failed_reads = 0
+        self._most_failed_reads = len(self._pauses) if patient else 0
+        self._end_pause.set()
+        for saved in self._catalog.checkpoints:
             self._read_sidecars(saved)
         for file in self._catalog.files():
-            if file.content_id and file.flaw in (None, GONE) and file.checked:
-                stamps = [stamp_of(path) for path in (file.backup, *file.names) if path]
-                if file.stamp is None or file.stamp not in stamps:
-                    file.checked, file.flaw = False, None
+            if file.state is State.WRITING:
+                self._catalog.reject_file(file, TORN)
+            elif file.was_sound and not (file.state is State.GOOD and _is_as_checked(file)):
+                self._catalog.check_again(file)
+
+    def check_next(self) -> None:
+        if not self.busy and (file := self._next_file()):
+            self.busy = True
+            self._end_pause.clear()
+            pause = self._pauses[min(self._failed_reads, len(self._pauses)) - 1] if self._failed_reads else 0
+            threading.Thread(target=self._check, args=(file, pause), daemon=True).start()
+
+    def _next_file(self) -> File | None:
+        wanted = [*self._catalog.candidates()[:BEST_KEPT], *reversed(self._catalog.checkpoints[-_NEWEST_CHECKED:])]
+        files = (file for saved in wanted for file in saved.sound_files)
+        return next((file for file in files if file.state is State.UNCHECKED and not file.owner), None)
 
     def _read_sidecars(self, saved: SavedCheckpoint) -> None:
-        for file in [file for file in saved.own_files if file.content_id == UNREAD]:
-            file.content_id, file.stamp = content_id_at(file.path), stamp_of(file.path)
-            if saved.sealed and (not file.content_id or self._catalog.file_at(file.path) is not file):
-                saved.files.remove(file)  # the script has since done away with it
-            elif not saved.sealed:
-                file.flaw = flaw_in_sidecar(file.path)
+        catalog = self._catalog
+        for file in [file for file in saved.own_files if file.is_unread_sidecar]:
+            catalog.identify_sidecar(file, storage.content_id(file.path), storage.stamp(file.path))
+            if saved.sealed and (not file.content_id or catalog.file_at(file.path) is not file):
+                catalog.forget_files(saved, partial(operator.is_, file))  # the script has since done away with it
+            elif not saved.sealed and (flaw := flaw_in_sidecar(file.path) if file.content_id else TORN):
+                catalog.reject_file(file, flaw)
 
-    def _check(self, file: File) -> None:
-        flaw, stamp = None, None
+    def _check(self, file: File, pause: float) -> None:
+        self._end_pause.wait(pause)
         try:
             flaw, stamp = _inspect(file)
-        finally:
-            self._call_soon(lambda: self._checked(file, flaw, stamp))
+        except Exception as error:
+            flaw, stamp = Flaw(FlawKind.UNREADABLE, f"cannot be checked ({error!r})"), None
+        self._call_soon(lambda: self._record(file, flaw, stamp))
 
-    def _checked(self, file: File, flaw: str | None, stamp: tuple[int, int] | None) -> None:
+    def _record(self, file: File, flaw: Flaw | None, stamp: Stamp | None) -> None:
         self.busy = False
-        if flaw != GONE or not storage.locate(file):  # else it was on the move, and gets another turn
-            file.checked, file.flaw, file.stamp = True, flaw, stamp
+        if flaw and flaw.kind is FlawKind.UNREADABLE:
+            self._failed_reads += 1
+            if self._most_failed_reads is not None and self._failed_reads > self._most_failed_reads:
+                self._catalog.reject_file(file, flaw)
+                self._failed_reads = 0
+                self._most_failed_reads = 0  # the pauses are for all files together
+        else:
+            self._failed_reads = 0
+            if flaw is None:
+                self._catalog.accept_file(file, stamp)
+            elif flaw is not GONE or not storage.locate(file):  # else it was on the move, and gets another turn
+                self._catalog.reject_file(file, flaw)
         self._on_checked()
 
 
-def _inspect(file: File) -> tuple[str | None, tuple[int, int] | None]:
+def _is_as_checked(file: File) -> bool:
+    return file.stamp is not None and file.stamp in map(storage.stamp, storage.places_of(file))
+
+
+def _inspect(file: File) -> tuple[Flaw | None, Stamp | None]:
     path = storage.locate(file)
     if not path:
-        return GONE, None
-    stamp = stamp_of(path)
+        error = storage.read_error(file)
+        return unreadable(error) if error else GONE, None
+    stamp = storage.stamp(path)
     flaw = None if file.sidecar else flaw_in(path, saved_whole=True)
-    return GONE if flaw and content_id_at(path) != file.content_id else flaw, stamp
+    if flaw and flaw.kind is not FlawKind.UNREADABLE and storage.content_id(path) != file.content_id:
+        return GONE, None
+    return flaw, stamp

@@ -1,92 +1,152 @@
-"""Between attempts, arranges the disk so that the chosen checkpoint is the newest one that the script can see."""
+"""Chooses the checkpoint that the next attempt resumes from, and leaves the files in order at the job's end."""
 
-import contextlib
+import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from typing import Literal
 
-from ..probe.protocol.files import content_id_at, pattern_of
+from healrun_policies import Checkpoint
+
+from ..record import text
+from ..system.text import short
 from . import storage
-from .catalog import GONE, TORN, Catalog, File, SavedCheckpoint
+from .arrange import arrange
+from .model import Flaw, FlawKind, Key, Origin, SavedCheckpoint
+from .tracker import Tracker
 
-OnSetAside = Callable[[str, str, str], None]  # the path, where it went, and its flaw
+_LED_TO_NAN = Flaw(FlawKind.ROLLED_BACK, "led to NaN twice")
+_WRONG_BATCH = Flaw(FlawKind.ROLLED_BACK, "was trained with the wrong batch")
 
-
-def restore(
-    catalog: Catalog, chosen: SavedCheckpoint | None, job: str, on_set_aside: OnSetAside, training_since: float
-) -> None:
-    """Raises OSError if the chosen checkpoint cannot be put in place."""
-    sound = [file for s in reversed(catalog.sets) if not catalog.flaw_of(s) for file in s.sound_files]
-    sound_content_ids = {file.content_id for file in sound}
-    emptied: list[str] = []
-
-    def set_aside(path: str, flaw: str) -> None:
-        with contextlib.suppress(FileNotFoundError):  # another node was first
-            on_set_aside(path, storage.set_aside(path, job), flaw)
-        emptied.append(path)
-
-    def put_back(file: File, path: str) -> None:
-        if not file.owner and content_id_at(path) != file.content_id and (source := storage.locate(file)):
-            if os.path.lexists(path):
-                set_aside(path, TORN if file.replaced else "is not the checkpoint that was saved there")
-            storage.put_back(source, path)
-
-    later = [s for s in catalog.sets if s.origin != "loaded" and s.step >= (chosen.step if chosen else 0)]
-    for saved in reversed(later):
-        set_flaw = catalog.flaw_of(saved)
-        for file in reversed(saved.own_files):
-            flaw = file.flaw or (set_flaw if file.content_id else TORN)
-            for path in file.names if flaw else ():
-                if flaw and os.path.isfile(path) and content_id_at(path) not in sound_content_ids:
-                    set_aside(path, flaw)
-
-    # The chosen one first; then whatever else a bad file had displaced, such as an earlier best.pt.
-    for file in chosen.sound_files if chosen else ():
-        put_back(file, file.path)
-        for path in file.other_names:
-            if content_id_at(path) not in sound_content_ids:
-                put_back(file, path)
-    for file in sound:
-        for path in file.names:
-            if path in emptied and not os.path.lexists(path):
-                put_back(file, path)
-
-    # A script may also find a bad checkpoint by its folder, or through a pointer.
-    gone = [path for path in emptied if not os.path.lexists(path)]
-    in_use = {os.path.dirname(file.path) for file in sound}
-    for saved in later:
-        if (
-            saved.folder
-            and saved.own_files
-            and saved.folder not in in_use
-            and catalog.flaw_of(saved)
-            and _holds_nothing_else(saved.folder, training_since)
-        ):
-            set_aside(saved.folder, "is the folder of a bad checkpoint")
-            gone.append(saved.folder)
-    good = [*(file.path for file in chosen.sound_files), chosen.folder or ""] if chosen else []
-    for path in gone:
-        with contextlib.suppress(OSError):  # the proof of the resume will show if this mattered
-            storage.repoint(path, next((name for name in good if pattern_of(name) == pattern_of(path)), None), job)
-    catalog.sets = [saved for saved in catalog.sets if saved not in later or not _is_spent(catalog, saved)]
-    for saved in later:  # a torn version is out of the way now, so a later rename of its path is not about it
-        saved.files = [file for file in saved.files if file.owner or (file.content_id and file.flaw in (None, GONE))]
+Verdicts = list[tuple[Key, Flaw | None]]
 
 
-def _is_spent(catalog: Catalog, saved: SavedCheckpoint) -> bool:
-    if not catalog.flaw_of(saved):
-        return False
-    for file in saved.own_files:
-        if file.backup and not any(
-            other.backup == file.backup for other in catalog.files() if other not in saved.files
-        ):
-            storage.release(file.backup)  # its bytes have been set aside under their own name
-    return True
+class Restorer:
+    """Between attempts, the restorer rules checkpoints out, and puts the best of the rest in place."""
+
+    def __init__(self, tracker: Tracker, write: Callable[..., None], warn: Callable[[str], None]) -> None:
+        self._tracker = tracker
+        self._catalog = tracker.catalog
+        self._backups = tracker.backups
+        self._write = write
+        self._warn = warn
+        self._rolled_back: dict[int, dict[Key, Flaw]] = {}  # for the last attempt that was rolled back
+
+    @property
+    def chosen(self) -> SavedCheckpoint | None:
+        return self._tracker.chosen
+
+    def good(self) -> tuple[Checkpoint, ...]:
+        return tuple(Checkpoint(saved.path_for(), saved.step) for saved in self._catalog.good())
+
+    def in_place(self) -> Checkpoint | None:
+        return Checkpoint(self.chosen.path_for(), self.chosen.step) if self.chosen else None
+
+    def out_of_reach(self) -> str | None:
+        """If there is no good checkpoint only because one cannot be read, return what is wrong with that one."""
+        for file in (file for saved in reversed(self._catalog.checkpoints) for file in saved.files):
+            if file.flaw and file.flaw.kind is FlawKind.UNREADABLE and not self._catalog.good():
+                return f"{short(file.path)} {file.flaw.text}"
+        return None
+
+    def roll_back(self, how_far: Literal["checkpoint", "attempt"] | None) -> None:
+        """Rule out the best checkpoint, or those of the last attempt. Asked again, it rules out the same ones."""
+        attempt = self._tracker.attempt
+        if how_far and attempt not in self._rolled_back:
+            self._rolled_back = {attempt: self._to_roll_back(how_far)}
+        for saved in self._catalog.checkpoints:
+            if flaw := self._rolled_back.get(attempt, {}).get(saved.key):
+                self._catalog.reject(saved, flaw)
+
+    def prefer_readable(self, readable: Mapping[str, Collection[Key]]) -> str | None:
+        """Rule out what is better than the best that all these nodes can read. If there is none, say who cannot."""
+        good = self._catalog.good()
+        cannot = [", ".join(name for name, keys in readable.items() if saved.key not in keys) for saved in good]
+        if good and all(cannot):
+            return f"{cannot[0]} cannot read {short(good[0].path_for())}"
+        for saved, names in itertools.takewhile(lambda pair: pair[1], zip(good, cannot, strict=True)):
+            self._catalog.reject(saved, Flaw(FlawKind.UNREADABLE, f"cannot be read on {names}"))
+        return None
+
+    def verdicts(self) -> Verdicts:
+        return [(saved.key, self._catalog.flaw_of(saved)) for saved in self._catalog.checkpoints]
+
+    def agree(self, verdicts: Verdicts) -> None:
+        """Take the leader's word, since a node that came late has not seen what a whole checkpoint holds."""
+        flaws = dict(verdicts)
+        for saved in (saved for saved in self._catalog.checkpoints if saved.key in flaws):
+            if flaw := flaws[saved.key]:
+                self._catalog.reject(saved, flaw)
+            else:
+                self._catalog.accept(saved)
+        # This node may come to lead, and then begin the same round again.
+        if rolled_back := {key: flaw for key, flaw in verdicts if flaw and flaw.kind is FlawKind.ROLLED_BACK}:
+            self._rolled_back = {self._tracker.attempt: rolled_back}
+
+    def restore(self, job: str, backups_kept: int | None = None) -> Checkpoint | None:
+        """Choose the checkpoint for the next attempt, and put it in place."""
+        self._backups.begin_attempt(backups_kept)
+        self._tracker.chosen = self._put_in_place(job)
+        return self.in_place()
+
+    def pin(self, job: str) -> str | None:
+        """Keep the chosen checkpoint for good, and return where."""
+        try:
+            return _pin(self.chosen, job) if self.chosen else None
+        except OSError as error:
+            self._warn(f"could not pin the checkpoint: {error}")
+            return None
+
+    def leave_in_order(self, job: str) -> Checkpoint | None:
+        """After a failure or a stop, put the last good checkpoint under its own name, for whoever comes next."""
+        checkpoint = self.restore(job)
+        self._backups.end_job(keep_only_copies=True)
+        return checkpoint
+
+    def release_after_success(self) -> None:
+        self._tracker.seal_all()
+        self._tracker.refresh()
+        models = [s for s in self._catalog.checkpoints if any(file.kinds - {"extra"} for file in s.files)]
+        flaw = self._catalog.flaw_of(models[-1]) if models else None
+        if not flaw or flaw.kind is FlawKind.GONE:  # a script may clear its checkpoints away as it ends
+            self._backups.end_job(keep_only_copies=False)
+            return
+        best = self._catalog.best()
+        places = [short(storage.locate(file) or file.path) for file in best.sound_files] if best else []
+        last_good = f"; the last good one is {', '.join(places)}" if places else ""
+        self._warn(f"the job's newest checkpoint, {short(models[-1].files[0].path)}, {flaw.text}{last_good}")
+
+    def _to_roll_back(self, how_far: Literal["checkpoint", "attempt"]) -> dict[Key, Flaw]:
+        good = self._catalog.good()
+        if how_far == "checkpoint":
+            return {saved.key: _LED_TO_NAN for saved in good[:1]}
+        if self.chosen and self.chosen not in good:  # never at the cost of all the work
+            return {}
+        saved_now = (s for s in self._catalog.checkpoints if s.attempt == self._tracker.attempt)
+        return {saved.key: _WRONG_BATCH for saved in saved_now if saved.origin is Origin.SAVED}
+
+    def _put_in_place(self, job: str) -> SavedCheckpoint | None:
+        # The best two have been checked, unless the user was in a hurry. That is no reason to displace them.
+        for saved in (*self._catalog.candidates(), None):
+            try:
+                arrange(self._catalog, saved, job, self._on_set_aside, self._tracker.training_since)
+                return saved
+            except OSError as error:
+                self._warn(f"could not put the checkpoints in order: {error}")
+                if saved and all(file.owner or storage.is_in_place(file) for file in saved.sound_files):
+                    return saved
+        return None
+
+    def _on_set_aside(self, path: str, to: str, flaw: str) -> None:
+        self._write("set_aside", path=path, to=to, flaw=flaw)
+        self._warn(text.set_aside({"path": path, "to": to, "flaw": flaw}))
 
 
-def _holds_nothing_else(folder: str, training_since: float) -> bool:
-    """Whether the folder came with the save. One with older files in it is the user's."""
-    try:
-        fresh = all(entry.stat(follow_symlinks=False).st_mtime >= training_since - 1 for entry in os.scandir(folder))
-        return fresh and not os.path.samefile(folder, ".")
-    except OSError:
-        return False
+def _pin(saved: SavedCheckpoint, job: str) -> str:
+    main = saved.path_for()
+    files = saved.sound_files
+    folder = storage.make_hidden(files[0].path, job, f"pinned-{saved.step}")
+    root = os.path.commonpath([os.path.dirname(main), *(os.path.dirname(file.path) for file in files)])
+    for file in (file for file in files if not file.owner):
+        if not storage.exists(target := os.path.join(folder, os.path.relpath(file.path, root))):
+            storage.put_back(file.path, target)
+    return os.path.join(folder, os.path.relpath(main, root))

@@ -1,74 +1,96 @@
-"""One catalog on several nodes. Each looks after the files that its own ranks wrote, and hears of the rest."""
+"""Keeps one catalog on several nodes. Each looks after the files that its own ranks wrote, and hears of the rest."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 
+from ..probe.protocol.files import hidden_folder
 from . import storage
-from .catalog import Catalog, File, SavedCheckpoint
+from .model import File, Key, SavedCheckpoint, State
+from .tracker import Tracker
 
 _RECENT = 4
 
 
 @dataclass(frozen=True)
 class NodeCheckpoints:
-    """A node's part of the checkpoints that may still matter."""
+    """This is one node's part of the checkpoints that may still matter."""
 
     owner: str
-    sets: list[SavedCheckpoint]
+    checkpoints: list[SavedCheckpoint]
 
 
-def export(catalog: Catalog, node: str, everyones: bool = False) -> list[SavedCheckpoint]:
-    recent = {*catalog.candidates()[:_RECENT], *catalog.sets[-_RECENT:]}
-    sets = []
-    for saved in catalog.sets:
-        files = saved.files if everyones else saved.own_files
-        if (files or saved.saves) and (saved in recent or any(file.backup for file in saved.own_files)):
-            sets.append(replace(saved, files=[replace(file, owner=file.owner or node) for file in files]))
-    return sets
+class Sharing:
+    """This gives the node's part of the catalog to the other nodes, and takes in theirs."""
 
+    def __init__(self, tracker: Tracker, node: str) -> None:
+        self._tracker = tracker
+        self._catalog = tracker.catalog
+        self._node = node
 
-def absorb(catalog: Catalog, holding: NodeCheckpoints) -> None:
-    for theirs in holding.sets:
-        ours = next((saved for saved in catalog.sets if saved.key == theirs.key), None)
-        if ours is None:
-            ours = SavedCheckpoint(theirs.step, theirs.attempt, theirs.origin)
-            earlier = [n for n, s in enumerate(catalog.sets) if (s.attempt, s.step) <= (ours.attempt, ours.step)]
-            catalog.sets.insert(earlier[-1] + 1 if earlier else 0, ours)
-        ours.files = [*theirs.files, *(file for file in ours.files if file.owner != holding.owner)]
-        ours.world_size = max(ours.world_size, theirs.world_size)
-        ours.saves = {
-            rank: max(ours.saves.get(rank, 0), theirs.saves.get(rank, 0)) for rank in ours.saves | theirs.saves
-        }
-        ours.background |= theirs.background
-        ours.flaw, ours.optimizer = ours.flaw or theirs.flaw, ours.optimizer or theirs.optimizer
-        if not ours.own_files or not ours.framework.get("resume_from"):
-            ours.framework = (
-                theirs.framework if theirs.framework.get("resume_from") else ours.framework or theirs.framework
-            )
-        ours.folder = (ours.folder or theirs.folder) if ours.own_files else theirs.folder
-        ours.sealed |= theirs.sealed or ours.finished_by_all
+    def own(self) -> NodeCheckpoints:
+        return NodeCheckpoints(self._node, self._export(everyones=False))
 
+    def everyones(self) -> list[SavedCheckpoint]:
+        return self._export(everyones=True)
 
-def forget_the_lost(catalog: Catalog, holdings: Collection[NodeCheckpoints], node: str) -> None:
-    """A lost node's files come again in its successor's holding. Those too old for that stay, to show what is whole."""
-    owners = {"", *(holding.owner for holding in holdings if holding.owner != node)}
-    held = {(saved.key, file.path) for holding in holdings for saved in holding.sets for file in saved.files}
+    def owners(self) -> set[str]:
+        return {file.owner for saved in self._catalog.checkpoints for file in saved.files if file.owner}
 
-    def stays(saved: SavedCheckpoint, file: File) -> bool:
-        settled = saved.sealed and file.checked and not file.flaw
-        return file.owner in owners or (settled and (saved.key, file.path) not in held)
+    def readable(self) -> list[Key]:
+        return [saved.key for saved in self._catalog.good()[:_RECENT] if can_read(saved)]
 
-    for saved in catalog.sets:
-        saved.files = [file for file in saved.files if stays(saved, file)]
+    def hidden_folder(self, job: str) -> str | None:
+        """Return the job's folder beside the best checkpoint, if this node sees that."""
+        files = [file for saved in self._catalog.candidates()[:1] for file in saved.sound_files]
+        main = min(files, key=lambda file: (file.rank, file.path), default=None)
+        return hidden_folder(main.path, job) if main and storage.is_folder(os.path.dirname(main.path)) else None
 
+    def start_from(self, checkpoints: list[SavedCheckpoint], attempt: int) -> None:
+        """This node has missed attempts. Whatever it looked after, others do now."""
+        self._catalog.replace_all(checkpoints)
+        self._tracker.attempt = attempt
+        self._tracker.chosen = None
 
-def inherit(catalog: Catalog, owners: Collection[str]) -> None:
-    """Takes charge of the files of nodes that are gone."""
-    for file in (file for saved in catalog.sets for file in saved.files if file.owner in owners):
-        file.owner = ""
+    def absorb(self, parts: Collection[NodeCheckpoints]) -> None:
+        for part in parts:
+            for saved in part.checkpoints if part.owner != self._node else ():
+                self._catalog.merge(saved, part.owner)
+        self._tracker.refresh()
+
+    def absorb_all(self, parts: Collection[NodeCheckpoints]) -> None:
+        """Take in the parts of all nodes that are left.
+
+        A lost node's files come again from their new owner. Those too old for that stay, to show what is whole.
+        """
+        owners = {"", *(part.owner for part in parts if part.owner != self._node)}
+        given = {(saved.key, file.path) for part in parts for saved in part.checkpoints for file in saved.files}
+
+        def is_outdated(saved: SavedCheckpoint, file: File) -> bool:
+            settled = saved.sealed and file.state is State.GOOD
+            return file.owner not in owners and (not settled or (saved.key, file.path) in given)
+
+        for saved in self._catalog.checkpoints:
+            self._catalog.forget_files(saved, partial(is_outdated, saved))
+        self.absorb(parts)
+
+    def take_over(self, owners: Collection[str], job: str) -> None:
+        """Look after the files of nodes that are gone, and start to check them."""
+        self._catalog.take_over(owners)
+        self._tracker.end_attempt(job, failed=True)
+
+    def _export(self, everyones: bool) -> list[SavedCheckpoint]:
+        recent = {*self._catalog.candidates()[:_RECENT], *self._catalog.checkpoints[-_RECENT:]}
+        exported = []
+        for saved in self._catalog.checkpoints:
+            files = saved.files if everyones else saved.own_files
+            if (files or saved.saves) and (saved in recent or any(file.backup for file in saved.own_files)):
+                exported.append(replace(saved, files=[replace(file, owner=file.owner or self._node) for file in files]))
+        return exported
 
 
 def can_read(saved: SavedCheckpoint) -> bool:
-    """Whether this node sees the model. Where each node saves a copy or a shard to its own disk, that will do."""
+    """Tell whether this node sees the model. Where each node saves a copy or a shard to its own disk, that will do."""
     kind = "weights" if saved.holds("weights") else "optimizer"
     return any(storage.locate(file) for file in reversed(saved.sound_files) if kind in file.kinds)

@@ -1,22 +1,86 @@
-"""Everything that the supervisor does to checkpoint files. It deletes only its own backups."""
+"""Every operation of the supervisor on checkpoint files. It deletes only its own backups."""
 
 import contextlib
 import glob
 import itertools
 import os
 import shutil
+import stat
+from typing import IO
 
-from ..probe.protocol.files import BACKUP_SUFFIX, HIDDEN, PRIVATE, content_id_at, hidden_folder, pattern_of
-from .catalog import File
-from .formats import flaw_in, holds_optimizer
+from ..probe.protocol.files import (
+    BACKUP_SUFFIX,
+    HIDDEN,
+    PRIVATE,
+    content_id_at,
+    content_id_of,
+    hidden_folder,
+    pattern_of,
+)
+from ..system.files import stamp_of
+from .model import File, Stamp
 
 _LONGEST_POINTER = 4096
 
 
+def read(path: str) -> IO[bytes]:
+    return open(path, "rb")
+
+
+def exists(path: str | None) -> bool:
+    return path is not None and os.path.lexists(path)
+
+
+def is_file(path: str) -> bool:
+    return os.path.isfile(path)
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(path)
+
+
+def is_new(folder: str, since: float) -> bool:
+    """Tell whether all that the folder holds was written since then. The working folder is never new."""
+    try:
+        fresh = all(entry.stat(follow_symlinks=False).st_mtime >= since - 1 for entry in os.scandir(folder))
+        return fresh and not os.path.samefile(folder, ".")
+    except OSError:
+        return False
+
+
+def stamp(path: str) -> Stamp | None:
+    return stamp_of(path)
+
+
+def content_id(path: str) -> str | None:
+    return content_id_at(path)
+
+
+def places_of(file: File) -> list[str]:
+    return [file.backup, *file.names] if file.backup else file.names
+
+
 def locate(file: File) -> str | None:
-    """Where this version's bytes are now."""
-    places = (file.backup, *file.names)
-    return next((path for path in places if file.content_id and content_id_at(path) == file.content_id), None)
+    """Return where this version's bytes are now."""
+    return next((path for path in places_of(file) if file.content_id and content_id(path) == file.content_id), None)
+
+
+def is_in_place(file: File) -> bool:
+    return file.content_id is not None and content_id(file.path) == file.content_id
+
+
+def read_error(file: File) -> OSError | None:
+    """Return the error that hides a place where the file could be. A place that is simply empty gives none."""
+    for path in places_of(file):
+        try:
+            if stat.S_ISREG(os.stat(path).st_mode):
+                with read(path) as opened:
+                    content_id_of(opened)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            return error
+    return None
 
 
 def make_hidden(beside: str, job: str, name: str) -> str:
@@ -98,17 +162,15 @@ def repoint(bad: str, good: str | None, job: str) -> None:
         os.replace(fresh, entry.path)
 
 
-def predecessor(damaged: str) -> tuple[str, str] | None:
-    """An earlier job's intact checkpoint to take a damaged one's place: its own name, and where it is now."""
-    if "rank" in os.path.basename(damaged).lower():
-        return None  # a like name could be another rank's shard
-    folder = os.path.dirname(damaged)
-    found = [(path, path) for path in glob.glob(os.path.join(glob.escape(folder), "*")) if path != damaged]
+def older_and_alike(path: str) -> list[tuple[str, str]]:
+    """Return the files and backups beside this one that are named like it and no newer, newest first.
+
+    Each comes with its own name, and the place where it is now.
+    """
+    folder = os.path.dirname(path)
+    found = [(other, other) for other in glob.glob(os.path.join(glob.escape(folder), "*")) if other != path]
     for backup in glob.glob(os.path.join(glob.escape(folder), HIDDEN, "*", f"*{BACKUP_SUFFIX}")):
         found.append((os.path.join(folder, os.path.basename(backup).rsplit(".", 2)[0]), backup))
-    alike = [pair for pair in found if pattern_of(pair[0]) == pattern_of(damaged) and os.path.isfile(pair[1])]
-    older = [pair for pair in alike if os.path.getmtime(pair[1]) <= os.path.getmtime(damaged)]
-    for name, place in sorted(older, key=lambda pair: os.path.getmtime(pair[1]), reverse=True):
-        if holds_optimizer(place) and not flaw_in(place, saved_whole=False):
-            return name, place
-    return None
+    alike = [(name, place) for name, place in found if pattern_of(name) == pattern_of(path) and is_file(place)]
+    older = [(name, place) for name, place in alike if os.path.getmtime(place) <= os.path.getmtime(path)]
+    return sorted(older, key=lambda pair: os.path.getmtime(pair[1]), reverse=True)

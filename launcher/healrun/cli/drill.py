@@ -2,20 +2,21 @@
 
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from healrun_policies import History, Plan
+from healrun_policies.model.facts import Facts
 from healrun_policies.planning.batch import batching, can_shrink
 
 from ..checkpoints import storage
-from ..job.build import Node
-from ..job.leader import run_job
+from ..job.build import run_job
 from ..ranks.extra_args import named_options
 from ..ranks.resume_args import GIVE_RESUME_ARG
 from ..record import text
-from ..record.report import Report
 from ..settings import Settings
 from ..system.errors import UsageError
 from ..system.text import short
@@ -24,63 +25,71 @@ from ..watchers.resume_check import DROPPED_OPTIMIZER, INEXACT
 from .printing import print_lines
 
 
+class _Problem(NamedTuple):
+    """This is why the job would not survive a failure."""
+
+    text: str
+    says_how_to_resume: bool = False
+
+
 def drill(settings: Settings, deadline: float, command: Sequence[str]) -> int:
     if settings.rendezvous:
         raise UsageError("a drill runs on one node; give it --nnodes 1")
     os.environ["WANDB_MODE"] = "disabled"
-    node = Node(replace(settings, limits=replace(settings.limits, max_restarts=None), notify=()))
-    found = node.drill = Drill(time.time(), time.monotonic() + deadline)
-    node.allocation = None  # a drill is never requeued
-    node.console.say(
-        "drill: your script runs for real, and will write its real outputs. Files that it replaces are put back",
-        f"drill: wandb is off, and the drill ends within {text.duration(deadline)}",
+    found = Drill(time.time(), time.monotonic() + deadline)
+    print(
+        "healrun: drill: your script runs for real, and will write its real outputs. "
+        "Files that it replaces are put back",
+        f"healrun: drill: wandb is off, and the drill ends within {text.duration(deadline)}",
+        sep="\n",
+        file=sys.stderr,
     )
     try:
-        code = run_job(node, command)
+        code = run_job(replace(settings, limits=replace(settings.limits, max_restarts=None), notify=()), command, found)
     finally:
-        put_back = _put_back(found, node.job)
+        put_back = _put_back(found)
     if code > 128 and not (found.trained_on or found.timed_out):
         return code
-    problem = _problem(found, node.journal.report)
+    problem = _problem(found)
     if not problem and settings.limits.max_restarts == 0:
-        problem = "it can resume, but --max-restarts 0 would not let it; leave that out"
+        problem = _Problem("it can resume, but --max-restarts 0 would not let it; leave that out")
     lines = [
         f"{'yes' if there else 'no ':3}  {cure:10}  {words}" for cure, there, words in _cures(found, problem, settings)
     ]
-    lines += [
-        *put_back,
-        f"the job would NOT survive a failure: {problem}" if problem else "the job would survive a failure",
-    ]
+    verdict = f"the job would NOT survive a failure: {problem.text}" if problem else "the job would survive a failure"
+    lines += [*put_back, verdict]
     print_lines(["", *lines])
     return 1 if problem else 0
 
 
-def _problem(found: Drill, report: Report) -> str | None:
+def _problem(found: Drill) -> _Problem | None:
+    report = found.report
     last = report["attempts"][-1] if report["attempts"] else {}
     if report["outcome"] == "failed":
-        return f"{last.get('summary') or report['reason']}; {report['fix']}"
+        not_resumed = bool(Facts.of(last.get("facts", {})).not_resumed)
+        return _Problem(f"{last.get('summary') or report['reason']}; {report['fix']}", says_how_to_resume=not_resumed)
     if found.killed is None and found.timed_out:
-        return "it saved no checkpoint before the deadline; make it save sooner, or raise --deadline"
+        return _Problem("it saved no checkpoint before the deadline; make it save sooner, or raise --deadline")
     if found.killed is None:
-        return "it ended with no checkpoint to train on from; make it save while it trains"
+        return _Problem("it ended with no checkpoint to train on from; make it save while it trains")
     if not found.trained_on:
-        return "it had not trained on by the deadline; raise --deadline"
+        return _Problem("it had not trained on by the deadline; raise --deadline")
     if not last.get("resumed_from"):
-        return f"it did not load its checkpoint; {GIVE_RESUME_ARG}"
-    return INEXACT + DROPPED_OPTIMIZER if INEXACT + DROPPED_OPTIMIZER in report["warnings"] else None
+        return _Problem(f"it did not load its checkpoint; {GIVE_RESUME_ARG}", says_how_to_resume=True)
+    return _Problem(INEXACT + DROPPED_OPTIMIZER) if found.dropped_optimizer else None
 
 
-def _cures(found: Drill, problem: str | None, settings: Settings) -> Iterator[tuple[str, bool, str]]:
+def _cures(found: Drill, problem: _Problem | None, settings: Settings) -> Iterator[tuple[str, bool, str]]:
+    """Yield each cure, whether it is open to the job, and a few words on that."""
     script = replace(found.script, named=named_options(settings.batch_args, settings.args, found.script))
-    now, workers = batching(script, Plan(settings.ranks), History()), script.known.workers
-    hint = (
-        "see below" if problem and "--resume-arg" in problem else "see below; --resume-arg names a script's own option"
-    )
-    yield (
-        "resume",
-        not problem,
-        hint if problem else f"it trained on from its checkpoint after rank {found.killed} was killed",
-    )
+    now = batching(script, Plan(settings.ranks), History())
+    workers = script.known.workers
+    if not problem:
+        yield "resume", True, f"it trained on from its checkpoint after rank {found.killed} was killed"
+    elif problem.says_how_to_resume:
+        yield "resume", False, "see below"
+    else:
+        yield "resume", False, "see below; --resume-arg names a script's own option"
     yield (
         "workers",
         bool(workers),
@@ -100,13 +109,13 @@ def _cures(found: Drill, problem: str | None, settings: Settings) -> Iterator[tu
         yield "spare GPU", False, f"a bad GPU would {instead} the job; a lower --nproc-per-node leaves one spare"
 
 
-def _put_back(found: Drill, job: str) -> list[str]:
+def _put_back(found: Drill) -> list[str]:
     lines = []
     for path, kept in found.originals.items():
         try:
             os.lstat(kept)
             if os.path.lexists(path):
-                storage.set_aside(path, job)
+                storage.set_aside(path, found.report["id"])
             os.makedirs(os.path.dirname(path), exist_ok=True)
             shutil.move(kept, path)
             lines.append(f"put back {short(path)}")

@@ -10,8 +10,7 @@ from typing import Any
 from healrun_policies.diagnosis.gpu_faults import throttling
 from healrun_policies.units import size
 
-from ..gpus.host import Host
-from ..gpus.self_test import self_test
+from ..gpus.host import Host, read_host
 from ..system import interpreter
 from ..system.errors import UsageError
 from ..system.text import printable
@@ -20,8 +19,7 @@ from ..system.text import printable
 def gpus(test: bool, release: list[str], as_json: bool) -> int:
     """Returns 1 if a self-test failed."""
     python = interpreter.for_ranks(None, os.environ)
-    host = Host(python, lambda warning: print(f"healrun: {warning}", file=sys.stderr))
-    host.monitor.close()
+    host = read_host(python, lambda warning: print(f"healrun: {warning}", file=sys.stderr))
     for uuid in [_quarantined(host, name) for name in release]:
         try:
             host.quarantine.release(uuid)
@@ -30,7 +28,7 @@ def gpus(test: bool, release: list[str], as_json: bool) -> int:
         print(f"healrun: released {uuid}", file=sys.stderr)
 
     # Others' GPUs are not ours to load, so only those that a job here would be given are tested.
-    results = {uuid: self_test(python, uuid) for uuid in host.given if test}
+    results = {uuid: host.test(uuid) for uuid in host.given if test}
     for uuid, result in results.items():
         if result.flaw:
             host.quarantine.add(uuid, f"its self-test {result}", "", time.time())

@@ -11,9 +11,8 @@ from typing import Any
 
 from healrun_policies.planning.decide import Limits
 
-from ..gpus.assignment import count_fit
-from ..job.build import Node
-from ..job.leader import run_job
+from ..gpus.host import count_fit
+from ..job.build import run_job
 from ..settings import LogSettings, Settings
 from ..system import interpreter
 from ..system.console import STDERR, STDOUT
@@ -48,7 +47,7 @@ def run(words: Sequence[str]) -> int:
         from .drill import drill
 
         return drill(settings, values["deadline"], ["healrun", *sys.argv[1:]])
-    return run_job(Node(settings), ["healrun", *sys.argv[1:]])
+    return run_job(settings, ["healrun", *sys.argv[1:]])
 
 
 def to_settings(values: dict[str, Any], script: Sequence[str], env: Mapping[str, str]) -> Settings:

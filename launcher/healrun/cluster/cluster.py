@@ -1,21 +1,19 @@
-"""The supervisor's view of the other nodes. The leader calls methods on every node, by name and with JSON.
+"""The supervisor's view of the other nodes: who leads, who is there, and messages to and from them.
 
-A job of one node has no link: it leads, and its calls are plain calls.
+A job of one node has no link. It leads, and its requests are plain calls.
 """
 
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from ..settings import Rendezvous
 from ..system.errors import UsageError
 from ..system.event_loop import EventLoop
 from . import wire
 from .node_info import NodeInfo, conflict, free_name, other_arguments
-
-Question = TypeVar("Question")
-Answer = TypeVar("Answer")
+from .topics import Answer, Broadcast, Publication, Question, Request, Value
 
 
 class LeadershipLost(Exception):
@@ -23,33 +21,44 @@ class LeadershipLost(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class _Pending:
+    """This is a request of the leader's that has not been served."""
+
     topic: str
     number: int
     value: Any
 
 
 class Cluster:
+    """The cluster sends requests, broadcasts and publications between the nodes of a job."""
+
     def __init__(
         self, loop: EventLoop, me: NodeInfo, rendezvous: Rendezvous | None, strict: bool, warn: Callable[[str], None]
     ) -> None:
-        self.me, self.alone = me, rendezvous is None
+        self.me = me
+        self.alone = rendezvous is None
         self.leader: str | None = me.id if self.alone else None
         self.term = 0  # rises with each change of leader
         self.gone: dict[str, bool] = {}  # the nodes that were lost, and whether that is proved
         self.troubles: dict[str, str] = {}  # what may be keeping nodes apart
         self.refusal: UsageError | None = None
-        self.request: Call | None = None  # only the leader's latest still matters
         self.clock_ahead = 0.0  # of the leader's monotonic clock
         self.on_join: Callable[[NodeInfo], None] = lambda info: None
-        self._loop, self._strict, self._warn = loop, strict, warn
-        self._infos, self._present = {me.id: me}, {me.id}
+        self._loop = loop
+        self._strict = strict
+        self._warn = warn
+        self._infos = {me.id: me}
+        self._present = {me.id}
         self._expected: list[str] = []  # the nodes that followed the last leader
-        self._notes: dict[str, dict[str, Any]] = {}
-        self._listeners: dict[str, Callable[[Any], None]] = {}
+        self._pending: _Pending | None = None  # only the leader's latest request still matters
+        self._handlers: dict[str, Callable[[Any], Any]] = {}
+        self._listeners: dict[str, tuple[Broadcast[Any], Callable[[Any], None]]] = {}
+        self._published: dict[str, dict[str, Any]] = {}
         self._numbers = itertools.count(1)
-        self._awaited, self._answers = 0, dict[str, Any]()
-        self._link = wire.open_link(loop, rendezvous, me.id, self._on_message) if rendezvous else None
+        self._awaited = 0  # the number of the request whose answers are being gathered
+        self._answers: dict[str, Any] = {}
+        self._waiting_for: set[str] = set()
+        self._link = wire.open_link(loop, rendezvous, me.id, self._on_event) if rendezvous else None
 
     @property
     def leading(self) -> bool:
@@ -75,48 +84,44 @@ class Cluster:
 
     # What the leader does.
 
-    def ask(
+    def call(
         self,
-        method: Callable[[Question], Answer],
+        request: Request[Question, Answer],
         question: Question,
         nodes: Collection[str] | None = None,
         give_up: Callable[[], object] = lambda: False,
     ) -> dict[str, Answer]:
-        """Calls the method on every node, this one too. A node that is lost meanwhile gives no answer."""
+        """Ask every node, this one too, and return their answers. A node that is lost meanwhile gives none."""
         asked = [node for node in self.present if nodes is None or node in nodes]
-        term, self._answers = self.term, {}
-        answers = self._answers
-        self._awaited = self._request(method, question, asked)
-        mine = {self.me.id: method(question)} if self.me.id in asked else {}
-        waiting = set(asked) - {self.me.id}
-
-        def over() -> object:
-            waiting.intersection_update(self._present)
-            return waiting <= answers.keys() or self.term != term or give_up()
-
-        if waiting:
-            self._loop.run_until(over, tick=0.1)
+        term = self.term
+        answers: dict[str, Any] = {}
+        self._answers = answers
+        self._waiting_for = set(asked) - {self.me.id}
+        self._awaited = self._request(request, question, asked)
+        mine = {self.me.id: self._handlers[request.name](question)} if self.me.id in asked else {}
+        if self._waiting_for:
+            self._loop.run_until(lambda: not self._waiting_for or self.term != term or give_up(), tick=0.1)
         self.check_term(term)
-        every = mine | {node: wire.read_answer(method, answer) for node, answer in answers.items()}
+        every = mine | {node: wire.read(answer, request.answer) for node, answer in answers.items()}
         return {node: every[node] for node in asked if node in every}
+
+    def order(self, request: Request[Question, None], question: Question) -> None:
+        """Send a request to every node, and serve it on this one, with no wait for the others."""
+        self._request(request, question, list(self._present))
+        self._handlers[request.name](question)
 
     def check_term(self, term: int) -> None:
         if self.term != term or not self.leading:
             raise LeadershipLost
 
-    def order(self, method: Callable[[Question], None], question: Question) -> None:
-        """The same, with no wait for the others."""
-        self._request(method, question, list(self._present))
-        method(question)
-
-    def notes(self, topic: str, kind: type[Answer]) -> dict[str, Answer]:
-        """The latest note of each node on a topic."""
-        return {node: wire.read(value, kind) for node, value in self._notes.get(topic, {}).items()}
+    def published(self, topic: Publication[Value]) -> dict[str, Value]:
+        """Return the latest value of each other node."""
+        return {node: wire.read(value, topic.kind) for node, value in self._published.get(topic.name, {}).items()}
 
     def set_training(self, assigned: list[str] | None) -> None:
         """Who has ranks from now on; None between attempts."""
         if assigned:
-            self._notes.clear()
+            self._published.clear()
         if self._link:
             self._link.command(training=bool(assigned), **({"assigned": assigned} if assigned else {}))
 
@@ -127,42 +132,57 @@ class Cluster:
 
     # What any node does.
 
-    def serve(self, *methods: Callable[[Any], Any]) -> bool:
-        """Answers the leader's request, if it is for one of these methods."""
-        request, term = self.request, self.term
-        method = next((method for method in methods if request and method.__name__ == request.topic), None)
-        if not (request and method):
+    @property
+    def has_request(self) -> bool:
+        return self._pending is not None
+
+    def handle(self, request: Request[Question, Answer], handler: Callable[[Question], Answer]) -> None:
+        self._handlers[request.name] = handler
+
+    def serve(self, *requests: Request[Any, Any]) -> bool:
+        """Answer the leader's request, if it is one of these. Return whether it was."""
+        pending = self._pending
+        request = next((request for request in requests if pending and request.name == pending.topic), None)
+        if not (pending and request):
             return False
-        self.request = None
-        answer = method(wire.read_question(method, request.value))
+        term = self.term
+        self._pending = None
+        answer = self._handlers[request.name](wire.read(pending.value, request.question))
         if self.term == term:
-            self._send("answer", number=request.number, value=answer)
+            self._send("answer", number=pending.number, value=answer)
         return True
 
-    def note(self, topic: str, value: Any) -> None:
-        """For the leader, which keeps the latest."""
+    def is_asked_for(self, request: Request[Any, Any]) -> bool:
+        return self._pending is not None and self._pending.topic == request.name
+
+    def drop_request(self) -> None:
+        self._pending = None
+
+    def publish(self, topic: Publication[Value], value: Value) -> None:
         if not self.leading:
-            self._send("note", topic=topic, value=value)
+            self._send("publication", topic=topic.name, value=value)
 
-    def listen(self, *methods: Callable[[Any], None]) -> None:
-        """They are called from the event loop, so they must not wait."""
-        self._listeners.update({method.__name__: method for method in methods})
+    def listen(self, topic: Broadcast[Value], listener: Callable[[Value], None]) -> None:
+        """The listener is called from the event loop, so it must not wait."""
+        self._listeners[topic.name] = topic, listener
 
-    def tell(self, method: Callable[[Question], None], news: Question) -> None:
-        """Calls the method on every other node."""
-        self._send("news", topic=method.__name__, origin=self.me.id, value=news)
+    def broadcast(self, topic: Broadcast[Value], value: Value, here_too: bool = False) -> None:
+        self._send("broadcast", topic=topic.name, origin=self.me.id, value=value)
+        if here_too:
+            _, listener = self._listeners[topic.name]
+            listener(value)
 
-    def _request(self, method: Callable[..., Any], question: Any, nodes: list[str]) -> int:
+    def _request(self, request: Request[Question, Any], question: Question, nodes: list[str]) -> int:
         self.check_term(self.term)
         number = next(self._numbers)
-        self._send("request", topic=method.__name__, number=number, to=nodes, value=question)
+        self._send("request", topic=request.name, number=number, to=nodes, value=question)
         return number
 
     def _send(self, kind: str, **fields: Any) -> None:
         if self._link:
             self._link.command(send={"kind": kind, **fields})
 
-    def _on_message(self, event: dict[str, Any]) -> None:
+    def _on_event(self, event: dict[str, Any]) -> None:
         node = event.get("node", "")
         match event["kind"]:
             case "address":
@@ -181,6 +201,7 @@ class Cluster:
                 self._send("hello", card=self.me)
             case "lost":
                 self._present.discard(node)
+                self._waiting_for.discard(node)
                 self.gone[node] = self.gone.get(node) or event["proved"]
                 if node == self.leader:
                     self._change_leader(None)
@@ -195,8 +216,12 @@ class Cluster:
                 self._change_leader(None)
 
     def _change_leader(self, leader: str | None) -> None:
-        self.leader, self.term, self.request, self.clock_ahead = leader, self.term + 1, None, 0.0
-        self._infos, self._present = {self.me.id: self.me}, {self.me.id}
+        self.leader = leader
+        self.term += 1
+        self.clock_ahead = 0.0
+        self._pending = None
+        self._infos = {self.me.id: self.me}
+        self._present = {self.me.id}
 
     def _read(self, sender: str, body: dict[str, Any]) -> None:
         match body["kind"]:
@@ -208,18 +233,18 @@ class Cluster:
                     self._warn(body["warning"])
             case "refusal" if body["node"] == self.me.id:
                 self.refusal = UsageError(body["why"])
-            case "request" if not self.leading:
-                mine = self.me.id in body["to"]
-                self.request = Call(body["topic"], body["number"], body["value"]) if mine else self.request
+            case "request" if not self.leading and self.me.id in body["to"]:
+                self._pending = _Pending(body["topic"], body["number"], body["value"])
             case "answer" if body["number"] == self._awaited:
                 self._answers[sender] = body["value"]
-            case "note":
-                self._notes.setdefault(body["topic"], {})[sender] = body["value"]
-            case "news" if body["origin"] != self.me.id and (not self.leading or sender in self._present):
+                self._waiting_for.discard(sender)
+            case "publication":
+                self._published.setdefault(body["topic"], {})[sender] = body["value"]
+            case "broadcast" if body["origin"] != self.me.id and (not self.leading or sender in self._present):
                 if self.leading:
                     self._send(**body)
-                listener = self._listeners[body["topic"]]
-                listener(wire.read_question(listener, body["value"]))
+                topic, listener = self._listeners[body["topic"]]
+                listener(wire.read(body["value"], topic.kind))
 
     def _admit(self, info: NodeInfo) -> None:
         others = [other for other in self.present.values() if other.id != info.id]

@@ -5,7 +5,7 @@ import socket
 from typing import Any
 
 from ..settings import Rendezvous
-from ..system.network import REFUSED, check_port
+from ..system.network import check_port, is_refusal
 from .address import Address, is_this_machine, own_host
 
 _VISITOR = "healrun/visitor"
@@ -91,7 +91,7 @@ class Endpoint:
         if not ours.port:
             return create_backend(parameters(ours.host))[1]
         may_host = is_this_machine(ours.host) if ours.is_host is None else ours.is_host
-        if may_host and check_port("localhost", ours.port) == REFUSED:
+        if may_host and is_refusal(check_port("localhost", ours.port)):
             store = create_backend(parameters(f"localhost:{ours.port}", is_host=True))[1]
             self._hosting = True
             return store
@@ -102,4 +102,4 @@ class Endpoint:
 
     def _must_answer(self) -> None:
         if problem := check_port(self._rendezvous.host, self._rendezvous.port):
-            raise Unreachable(f"the endpoint {self._rendezvous.endpoint} {problem}")
+            raise Unreachable(f"the endpoint {self._rendezvous.endpoint} {problem.text}")

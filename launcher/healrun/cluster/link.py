@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 
 from ..settings import Rendezvous
-from ..system.network import REFUSED, check_port
+from ..system.network import PortProblem, check_port, is_refusal
 from .address import Address
 from .endpoint import Endpoint, Unreachable
 from .mailbox import LeaderMailbox, open_store
@@ -54,7 +54,7 @@ class Link:
             lost, leader = leader, Following(link_state, me, leader).run()
             if not leader:
                 self._passed_over.add(lost.id)
-                link_state.emit("lost", node=lost.id, proved=link_state.check_port(lost) == REFUSED)
+                link_state.emit("lost", node=lost.id, proved=is_refusal(link_state.check_port(lost)))
 
     def _next_in_succession(self, me: Address) -> Address | None:
         """Survivors regroup at the first member that they can reach."""
@@ -77,8 +77,8 @@ class Link:
             problem = check_port(self.link_state.host_of(leader), leader.port)
             if not problem and leader.id not in self._passed_over:
                 return leader
-            self.link_state.cannot_reach("the leading node", leader, problem or "does not speak")
-            if problem == REFUSED or time.monotonic() > since + self.link_state.silence:
+            self.link_state.cannot_reach("the leading node", leader, problem or PortProblem("does not speak"))
+            if is_refusal(problem) or time.monotonic() > since + self.link_state.silence:
                 break
             time.sleep(_SECONDS_BETWEEN_TRIES)
             if (latest := endpoint.leader()) != named:  # so it lives

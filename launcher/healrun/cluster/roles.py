@@ -11,7 +11,7 @@ from typing import Any
 import tenacity
 
 from ..settings import Rendezvous
-from ..system.network import REFUSED, check_port
+from ..system.network import PortProblem, check_port, is_refusal
 from .address import Address
 from .endpoint import Endpoint
 from .mailbox import FollowerMailbox, LeaderMailbox, open_store
@@ -58,7 +58,7 @@ class LinkState:
         return self._answered_at >= self._asked_at or now < self._asked_at + _SUPERVISOR_STUCK
 
     def rest(self, bodies: list[Any]) -> None:
-        if any(body["kind"] != "note" for body in bodies):
+        if any(body["kind"] != "publication" for body in bodies):
             self._busy_until = time.monotonic() + _BUSY_FOR
         busy_poll = min(_BUSY_POLL * max(1, self.rendezvous.nodes[1] / 16), _IDLE_POLL)  # many would swamp the store
         self._wake.wait(busy_poll if time.monotonic() < self._busy_until else _IDLE_POLL)
@@ -67,11 +67,11 @@ class LinkState:
     def host_of(self, address: Address) -> str:
         return address.host or self.rendezvous.host
 
-    def check_port(self, address: Address) -> str | None:
+    def check_port(self, address: Address) -> PortProblem | None:
         return check_port(self.host_of(address), address.port)
 
-    def cannot_reach(self, who: str, address: Address, problem: str) -> None:
-        text = f"{who} gives its address as {self.host_of(address)}, which {problem}; see --local-addr"
+    def cannot_reach(self, who: str, address: Address, problem: PortProblem) -> None:
+        text = f"{who} gives its address as {self.host_of(address)}, which {problem.text}; see --local-addr"
         self.emit("trouble", topic=address.id, text=text)
 
 
@@ -112,7 +112,7 @@ class Following:
 
     def _keep_in_touch(self) -> None:
         def worth_another_try(error: BaseException) -> bool:
-            return not self._over.is_set() and self._link_state.check_port(self._leader) != REFUSED
+            return not self._over.is_set() and not is_refusal(self._link_state.check_port(self._leader))
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(worth_another_try), wait=tenacity.wait_fixed(0.2)
@@ -170,7 +170,7 @@ class Leading:
         self._addresses = {address.id: address for address in link_state.succession if address.id != me.id}
         self._heard_at = dict.fromkeys(self._addresses, 0.0)  # of the nodes that are here, or are expected
         self._here: set[str] = set()
-        self._port_checks: dict[str, Future[str | None]] = {}
+        self._port_checks: dict[str, Future[PortProblem | None]] = {}
         self._misplaced: set[str] = set()  # never found at their own address, so a refusal there proves nothing
         self._successor: Address | None = None
         self._over = False
@@ -239,7 +239,7 @@ class Leading:
         now = self._clock.read()
         for node, heard_at in list(self._heard_at.items()):
             asked = self._port_checks.get(node)
-            refused = bool(asked and asked.done() and asked.result() == REFUSED) and node not in self._misplaced
+            refused = bool(asked and asked.done() and is_refusal(asked.result())) and node not in self._misplaced
             if refused or now > heard_at + self._link_state.silence:
                 del self._heard_at[node]
                 self._here.discard(node)

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from healrun_policies import Cause, Diagnosis, History, Plan, Remedy
 from healrun_policies.diagnosis.gpu_faults import SUSPECT_CAUSES, GpuFlaw, ambiguous_xids, follows_the_gpu, streak_on
@@ -12,22 +11,25 @@ from healrun_policies.model.facts import Facts
 from healrun_policies.planning.gpu_remedies import avoid_at_start
 from healrun_policies.units import size
 
-from ..ranks.probe_server import ProbedProcess
+from ..probe.protocol.messages import Device
+from ..probe.protocol.plan import GpuChoice
 from ..system.errors import UsageError
+from ..system.signals import Signals
 from .host import Host
 from .nvidia.cuda import VISIBLE
-from .self_test import self_test
 
 _SECONDS_TO_FREE = 10.0
 _SLACK = 512 << 20
 
 
 class Gpus:
-    def __init__(self, python: str, warn: Callable[[str], None]) -> None:
-        self.host = Host(python, warn)
+    """This follows which GPU each of the node's ranks is on, and weighs a failure against those GPUs' health."""
+
+    def __init__(self, host: Host, signals: Signals, warn: Callable[[str], None]) -> None:
+        self.host = host
         self.of_rank: dict[int, str] = {}  # in the attempt under way
-        self.job = ""
-        self._python, self._warn = python, warn
+        self._signals = signals
+        self._warn = warn
         self._given = self.host.given
         self._used_at_rest = {reading.id: reading.used or 0 for reading in self.host.at_start}
         self._xids_before: dict[str, int] = {}
@@ -50,46 +52,42 @@ class Gpus:
         devices = plan.switches.devices
         return min(ranks, len(devices)) if devices and ranks <= len(self.host.given) else ranks
 
-    def before_attempt(self, wait: Callable[[Callable[[], bool], float], object]) -> None:
+    def before_attempt(self) -> None:
         """The driver frees a dead process's memory a little later. Starting sooner would look like an OOM."""
-
-        def freed() -> bool:
-            mine = [reading for reading in self.host.monitor.fresh() if reading.id in self.of_rank.values()]
-            return all((reading.used or 0) <= self._used_at_rest.get(reading.id, 0) + _SLACK for reading in mine)
-
-        if self.of_rank:
-            wait(freed, _SECONDS_TO_FREE)
+        deadline = time.monotonic() + _SECONDS_TO_FREE
+        while self.of_rank and not self._memory_is_freed() and time.monotonic() < deadline:
+            self._signals.wait(0.1)
+            if self._signals.stopped_by:
+                break
         readings = self.host.monitor.latest()
         self._used_at_rest = {reading.id: reading.used or 0 for reading in readings}
         self._xids_before = {reading.id: len(reading.xids) for reading in readings}
         self.of_rank = {}
 
-    def for_probe(self, plan: Plan) -> dict[str, Any] | None:
-        """The GPUs to show, once the plan has chosen any. Until then the user's own setting stands."""
-        if not plan.switches.devices:
+    def choice(self, plan: Plan) -> GpuChoice | None:
+        """Return the GPUs to show, once the plan has chosen any. Until then the user's own setting stands."""
+        devices = list(plan.switches.devices)
+        if not devices:
             return None
         order = self.host.by_ordinal
         # Some libraries cannot parse UUIDs. But CUDA may or may not count a lost GPU, so then numbers are unsafe.
         lost = any(reading.lost for reading in self.host.monitor.latest())
-        return {
-            "all": order,
-            "chosen": plan.switches.devices,
-            "names": {uuid: uuid if lost else str(order.index(uuid)) for uuid in plan.switches.devices},
-            "by_rank": plan.switches.gpus_seen,
-        }
+        names = {uuid: uuid if lost else str(order.index(uuid)) for uuid in devices}
+        return GpuChoice(all=order, chosen=devices, names=names, by_rank=plan.switches.gpus_seen)
 
-    def note_device(self, peer: ProbedProcess, message: dict[str, Any], plan: Plan) -> None:
+    def note_device(self, rank: int, device: Device, plan: Plan) -> None:
         """Learn from a rank which GPU it has, and which ones the script's own setting confines it to."""
-        shown = self.host.resolve(message["visible"])
-        uuid = f"GPU-{str(message['uuid']).removeprefix('GPU-')}"
+        shown = self.host.resolve(device.visible)
+        uuid = f"GPU-{str(device.uuid).removeprefix('GPU-')}"
+        ordinal = 0 if len(shown) == 1 else device.ordinal
+        # With no sign of CUDA and no GPU named by anyone, it is a job for the CPU.
+        means_to_use_one = device.cuda or device.assigned or VISIBLE in os.environ
         if uuid in self.host.by_ordinal:
-            self.of_rank[peer.best_rank] = uuid
-        elif shown and (message["cuda"] or VISIBLE in os.environ or message["assigned"]):
-            # With no sign of CUDA and no GPU named by anyone, it is a job for the CPU.
-            index = 0 if len(shown) == 1 else message["index"]
-            self.of_rank.update({peer.best_rank: shown[index]} if index < len(shown) else {})
-        if message["assigned"] and shown and not plan.switches.gpus_seen:
-            self._given = shown if len(shown) > 1 else list(dict.fromkeys(g for _, g in sorted(self.of_rank.items())))
+            self.of_rank[rank] = uuid
+        elif means_to_use_one and 0 <= ordinal < len(shown):
+            self.of_rank[rank] = shown[ordinal]
+        if device.assigned and shown and not plan.switches.gpus_seen:
+            self._given = shown if len(shown) > 1 else self.in_use()
 
     def in_use(self) -> list[str]:
         return list(dict.fromkeys(uuid for _, uuid in sorted(self.of_rank.items())))
@@ -103,7 +101,7 @@ class Gpus:
             diagnosis = replace(diagnosis, cause=Cause.GPU_FAULT, rank=rank, summary=f"{summary}; {diagnosis.summary}")
         return diagnosis.with_facts(Facts(gpu=uuid, proof=flaw.text, host_wide=flaw.host_wide))
 
-    def reconsider(self, diagnosis: Diagnosis, plan: Plan, history: History) -> Diagnosis:
+    def reconsider(self, diagnosis: Diagnosis, plan: Plan, history: History, job: str) -> Diagnosis:
         """Return the diagnosis with what the GPUs have to say. One that is found bad goes into quarantine."""
         if not self._given:
             return diagnosis
@@ -120,7 +118,7 @@ class Gpus:
         # For a host-wide flaw, a quarantine would outlast the reboot that cures it.
         facts = diagnosis.known
         if facts.proof and not facts.host_wide and facts.gpu and facts.gpu.startswith("GPU-"):
-            self.host.quarantine.add(facts.gpu, facts.proof, self.job, time.time())
+            self.host.quarantine.add(facts.gpu, facts.proof, job, time.time())
 
         chosen, unfit = plan.switches.devices or self._given, self.host.unfit()
         chosen = chosen if plan.switches.gpus_seen else [uuid for uuid in self._given if uuid in chosen]
@@ -128,6 +126,10 @@ class Gpus:
         spares = tuple(uuid for uuid in chosen if uuid not in used and uuid not in unfit)
         evidence = replace(diagnosis.evidence, gpus=tuple(used), spare_gpus=spares)
         return replace(diagnosis, evidence=evidence)
+
+    def _memory_is_freed(self) -> bool:
+        mine = [reading for reading in self.host.monitor.fresh() if reading.id in self.of_rank.values()]
+        return all((reading.used or 0) <= self._used_at_rest.get(reading.id, 0) + _SLACK for reading in mine)
 
     def _proof(self, diagnosis: Diagnosis, history: History) -> tuple[str, GpuFlaw] | None:
         flaws = self.host.flaws(self.host.monitor.latest())
@@ -140,14 +142,6 @@ class Gpus:
         if why := follows_the_gpu(diagnosis, history):
             return suspect, GpuFlaw(why)
         repeated = diagnosis.cause in SUSPECT_CAUSES and len(streak_on(diagnosis, history)) == 2
-        if (repeated or diagnosis.cause == Cause.GPU_FAULT) and (result := self_test(self._python, suspect)).flaw:
+        if (repeated or diagnosis.cause == Cause.GPU_FAULT) and (result := self.host.test(suspect)).flaw:
             return suspect, GpuFlaw(f"its self-test {result}")
         return None
-
-
-def count_fit(python: str) -> int | None:
-    """How many of the GPUs that the job was given are fit for use; None if NVML cannot say."""
-    host = Host(python, lambda warning: None)
-    unfit = host.unfit()
-    host.monitor.close()
-    return sum(uuid not in unfit for uuid in host.given) if host.given else None

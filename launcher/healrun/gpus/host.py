@@ -6,16 +6,25 @@ from collections.abc import Callable
 
 from healrun_policies.diagnosis.gpu_faults import GpuFlaw, Reading, flaw_in, visible
 
+from ..system.event_loop import EventLoop, MakeCall, call_directly
 from .monitor import Monitor
 from .nvidia.cuda import VISIBLE, cuda_uuids
 from .quarantine import Quarantine
+from .self_test import Result, self_test
 
 
 class Host:
-    def __init__(self, python: str, warn: Callable[[str], None]) -> None:
-        self.monitor, self.quarantine = Monitor(), Quarantine(warn)
+    """The host knows its GPUs by UUID, in CUDA's order, and which of them are flawed or in quarantine."""
+
+    def __init__(
+        self, monitor: Monitor, python: str, warn: Callable[[str], None], make_call: MakeCall = call_directly
+    ) -> None:
+        self.monitor = monitor
+        self.quarantine = Quarantine(warn)
+        self._python = python
+        self._make_call = make_call
         self.at_start = self.monitor.fresh()
-        self.by_ordinal = self._cuda_order(python)
+        self.by_ordinal = self._cuda_order()
         self.given = self.resolve(os.environ.get(VISIBLE))  # empty if they cannot be told for certain
 
     def resolve(self, listed: str | None) -> list[str]:
@@ -32,11 +41,14 @@ class Host:
         held = {uuid: f"it is in quarantine ({entry.reason})" for uuid, entry in entries.items()}
         return held | {uuid: flaw.text for uuid, flaw in self.flaws(self.monitor.latest()).items()}
 
+    def test(self, uuid: str) -> Result:
+        return self_test(self._python, uuid, make_call=self._make_call)
+
     def label(self, uuid: str) -> str:
         index = next((reading.index for reading in self.at_start if reading.id == uuid), "?")
         return f"GPU {index}" + (f" ({uuid[:12]})" if uuid.startswith("GPU-") else "")
 
-    def _cuda_order(self, python: str) -> list[str]:
+    def _cuda_order(self) -> list[str]:
         """NVML counts by PCI bus. CUDA counts fastest first, which is the same only if the cards are alike."""
         if any(reading.mig for reading in self.at_start):
             return []
@@ -44,4 +56,19 @@ class Host:
         alike = len({reading.name for reading in self.at_start if reading.name}) <= 1
         if alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
             return ids
-        return [uuid for uuid in cuda_uuids(python) if uuid in ids]
+        return [uuid for uuid in cuda_uuids(self._python, self._make_call) if uuid in ids]
+
+
+def read_host(python: str, warn: Callable[[str], None]) -> Host:
+    """Return the host as it is now, for a command that runs no job."""
+    monitor = Monitor(EventLoop(on_fault=warn))
+    host = Host(monitor, python, warn)
+    monitor.close()
+    return host
+
+
+def count_fit(python: str) -> int | None:
+    """Return how many of the GPUs that the job was given are fit for use, or None if NVML cannot say."""
+    host = read_host(python, lambda warning: None)
+    unfit = host.unfit()
+    return sum(uuid not in unfit for uuid in host.given) if host.given else None

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 
 from ..system import interpreter
+from ..system.event_loop import MakeCall, call_directly
+from .nvidia.cuda import VISIBLE
 
 # Any other error may come from a lack of memory, or from libraries that do not suit the card or each other.
 _HARDWARE = re.compile(
@@ -40,6 +42,8 @@ except RuntimeError as error:
 
 @dataclass(frozen=True)
 class Result:
+    """This is the outcome of one self-test."""
+
     ran: bool  # one that could not run proves nothing
     flaw: str = ""
 
@@ -47,8 +51,8 @@ class Result:
         return "could not run" if not self.ran else f"failed: {self.flaw}" if self.flaw else "passed"
 
 
-def self_test(python: str, uuid: str, device: str = "cuda") -> Result:
-    answer = interpreter.ask(python, _PROGRAM, device, env={"CUDA_VISIBLE_DEVICES": uuid}) or {}
+def self_test(python: str, uuid: str, device: str = "cuda", make_call: MakeCall = call_directly) -> Result:
+    answer = interpreter.ask(python, _PROGRAM, device, env={VISIBLE: uuid}, make_call=make_call) or {}
     if "wrong" in answer:
         return Result(True, answer["wrong"])
     error = answer.get("error", "")

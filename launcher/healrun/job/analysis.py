@@ -1,153 +1,110 @@
-"""The leader's inquiry into an attempt: it ends the ranks on every node, and pools what the nodes know."""
+"""Finds one diagnosis for the whole job in the nodes' reports."""
 
 import signal
-from collections.abc import Sequence
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis, Evidence, Script
 from healrun_policies.diagnosis.across import LostNode, combine, diagnose_job, on_node
 from healrun_policies.model.facts import Facts
 
-from ..checkpoints.catalog import Key
-from ..node.agent import NodeAgent
-from ..node.requests import AttemptResult, AttemptStatus, JobState
+from ..checkpoints.restore import Restorer
+from ..cluster.cluster import Cluster
+from ..node.current_job import CurrentJob
+from ..node.requests import RESULT, REVIEW, WARNING
 from ..ranks.extra_args import named_options
-from ..system.text import short
-from .build import Node
+from ..settings import Settings
+from ..slurm.allocation import AllocationEnd
+from ..system.signals import Signals
+from .reports import Reports
 from .requeue import Requeue
 
 
 class FailureAnalysis:
-    def __init__(self, node: Node, agent: NodeAgent, requeue: Requeue) -> None:
-        self._node, self._cluster, self._agent, self._requeue = node, node.cluster, agent, requeue
-        why_ended = agent.attempt.why_ended if agent.attempt else AttemptStatus()
-        self._cluster.set_training(None)
-        self.reports = self._cluster.ask(agent.testify, why_ended, give_up=lambda: node.signals.hurry)
-        self.signals = {id: report.signal for id, report in self.reports.items() if report.signal}
-        self._catch_up()
-        state = agent.state
-        self._current = {id: o for id, o in self.reports.items() if o.attempt == state.attempt}
-        self._nodes_evidence = [o.node_evidence for o in self._current.values() if o.node_evidence]
-        self._evidence = replace(combine(self._nodes_evidence), exits=())  # for a failure that is no rank's
-        self._readable = self._pool_checkpoints() if state.attempt else {}
-        self._result = AttemptResult(0, 0)
+    """The analysis names the cause and the rank, asks each node's GPUs about it, and has every node record that."""
 
-    def diagnose(self, cut_off: str | None) -> Diagnosis | None:
-        """None if the attempt succeeded. `cut_off` is why SLURM ends the allocation, if it does."""
-        diagnosis = self._requeue.carried or diagnose_job(self._nodes_evidence, self._losses())
-        if cut_off and not self._requeue.carried:
-            diagnosis = Diagnosis(Cause.PREEMPTED, None, cut_off, evidence=self._evidence)
-        # Ranks that were ended for want of a leader leave no sign of a failure.
-        if not diagnosis and not all(report.completed for report in self._current.values() if report.node_evidence):
-            diagnosis = Diagnosis(Cause.NETWORK, None, "the nodes lost touch with each other", evidence=self._evidence)
-        if diagnosis:
-            script = self._remember_script(diagnosis.evidence.script)
-            evidence = replace(diagnosis.evidence, script=script, checkpoints=self._node.checkpoints.good())
-            diagnosis = replace(diagnosis, evidence=evidence)
-        late_losses = self._late_losses(diagnosis) if diagnosis else []
-        if diagnosis and not self._requeue.carried:
-            diagnosis = self._review(diagnosis)
-        self.conclude(diagnosis)
-        self.warn_all(late_losses)
+    def __init__(
+        self,
+        cluster: Cluster,
+        job: CurrentJob,
+        restorer: Restorer,
+        requeue: Requeue,
+        signals: Signals,
+        settings: Settings,
+    ) -> None:
+        self._cluster = cluster
+        self._job = job
+        self._restorer = restorer
+        self._requeue = requeue
+        self._signals = signals
+        self._settings = settings
+
+    def diagnose(self, reports: Reports, cut_off: AllocationEnd | None) -> Diagnosis | None:
+        """Return None if the attempt succeeded."""
+        diagnosis = self._requeue.carried or self._first_diagnosis(reports, cut_off)
+        if diagnosis is None:
+            self._cluster.broadcast(RESULT, reports.result(None), here_too=True)
+            return None
+        script = self._whole_script(diagnosis.evidence.script)
+        evidence = replace(diagnosis.evidence, script=script, checkpoints=self._restorer.good())
+        diagnosis = replace(diagnosis, evidence=evidence)
+        late_loss = self._late_loss(diagnosis)
+        if not self._requeue.carried:
+            diagnosis = self._review(diagnosis, reports)
+        self._cluster.broadcast(RESULT, reports.result(diagnosis), here_too=True)
+        if late_loss:
+            self._cluster.broadcast(WARNING, late_loss, here_too=True)
         return diagnosis
 
-    def conclude(self, diagnosis: Diagnosis | None) -> None:
-        if self._agent.state.attempt:
-            step = self._evidence.step if self._nodes_evidence else self._node.checkpoints.best_step
-            sizes = [report.world_size for report in self._current.values()]
-            self._result = AttemptResult(step, max(sizes, default=0) or self._agent.state.plan.world_size)
-            self._announce(replace(self._result, diagnosis=diagnosis))
+    def _first_diagnosis(self, reports: Reports, cut_off: AllocationEnd | None) -> Diagnosis | None:
+        of_no_rank = replace(combine(reports.evidence), exits=())
+        if cut_off:
+            return Diagnosis(Cause.PREEMPTED, None, cut_off.reason, evidence=of_no_rank)
+        if found := diagnose_job(reports.evidence, self._lost_nodes(reports)):
+            return found
+        # Ranks that were ended for want of a leader leave no sign of a failure.
+        if not all(report.completed for report in reports.current.values() if report.node_evidence):
+            return Diagnosis(Cause.NETWORK, None, "the nodes lost touch with each other", evidence=of_no_rank)
+        return None
 
-    def warn_all(self, warnings: Sequence[str]) -> None:
-        if warnings:
-            self._announce(replace(self._result, warnings=tuple(warnings)))
-
-    def choose_checkpoint(self, state: JobState) -> None:
-        """Rules out those that the next attempt must not, or cannot, resume from."""
-        checkpoints = self._node.checkpoints
-        checkpoints.roll_back(state.plan.switches.roll_back)
-        good = checkpoints.catalog.good()
-        blind = [[s.name for s in state.assignments if saved.key not in self._readable.get(s.id, ())] for saved in good]
-        if self._cluster.alone or not good or not blind[0]:
-            return
-        if [] in blind:
-            for saved, names in zip(good[: blind.index([])], blind, strict=False):
-                saved.flaw = f"cannot be read on {', '.join(names)}"
-            return
-        # The script may load it on rank 0 and send it round. The proof of the resume will show.
-        path = short(good[0].path_for())
-        self.warn_all([f"{', '.join(blind[0])} cannot read {path}; save to a file system that all nodes share"])
-
-    def _announce(self, result: AttemptResult) -> None:
-        self._cluster.tell(self._agent.conclude, result)
-        self._agent.conclude(result)
-
-    def _catch_up(self) -> None:
-        cluster, agent = self._cluster, self._agent
-        ahead = max(self.reports, key=lambda id: self.reports[id].attempt)
-        if self.reports[ahead].attempt > agent.state.attempt:
-            for snapshot in cluster.ask(agent.snapshot, None, [ahead]).values():
-                agent.brief(snapshot)
-        elif not agent.state.attempt:
-            self._requeue.take_over()
-        if any(report.attempt < agent.state.attempt for report in self.reports.values()):
-            cluster.tell(agent.brief, agent.snapshot())
-
-    def _pool_checkpoints(self) -> dict[str, list[Key]]:
-        cluster, agent, checkpoints = self._cluster, self._agent, self._node.checkpoints
-        holdings = {id: report.holding for id, report in self._current.items()}
-        by_name = {info.name: id for id, info in cluster.present.items() if id in self.reports}
-        names = {assignment.id: assignment.name for assignment in agent.state.assignments}
-        # A node's files go to its successor on the same host, since they may be on that host's own disk.
-        new_owners = {
-            id: by_name.get(names.get(id, ""), cluster.me.id) for id in checkpoints.owners() - holdings.keys()
-        }
-        if new_owners:
-            holdings |= cluster.ask(agent.inherit, new_owners, set(new_owners.values()))
-        return {} if cluster.alone else cluster.ask(agent.share, list(holdings.values()), self.reports)
-
-    def _losses(self) -> list[LostNode]:
-        state, agent = self._agent.state, self._agent
-        if agent.attempt and agent.attempt.all_succeeded:
+    def _lost_nodes(self, reports: Reports) -> list[LostNode]:
+        job = self._job
+        if job.attempt and job.attempt.all_succeeded:
             return []
-        lost = [s for s in state.assignments if s.id not in self._current or not self._current[s.id].node_evidence]
+        reported = {node for node, report in reports.current.items() if report.node_evidence}
         return [
             LostNode(
                 assignment.name,
-                state.first_rank(assignment.id),
-                self._cluster.gone.get(assignment.id, False),
-                signal.Signals(agent.left[assignment.id]).name if assignment.id in agent.left else "",
+                job.state.first_rank(assignment.id),
+                proved=self._cluster.gone.get(assignment.id, False),
+                signal=signal.Signals(job.left[assignment.id]).name if assignment.id in job.left else "",
             )
-            for assignment in lost
+            for assignment in job.state.assignments
+            if assignment.id not in reported
         ]
 
-    def _late_losses(self, diagnosis: Diagnosis) -> list[str]:
+    def _late_loss(self, diagnosis: Diagnosis) -> str | None:
         """A node that is lost once the attempt has its diagnosis fails no attempt, and yet belongs in the record."""
-        return [
-            f"in the recovery from attempt {last['number']}, {diagnosis.summary}"
-            for last in self._node.journal.report["attempts"][-1:]
-            if last["cause"] and set(diagnosis.known.lost) - set(Facts.of(last["facts"]).lost)
-        ]
+        for last in self._job.reporter.attempts[-1:]:
+            if last["cause"] and set(diagnosis.known.lost) - set(Facts.of(last["facts"]).lost):
+                return f"in the recovery from attempt {last['number']}, {diagnosis.summary}"
+        return None
 
-    def _review(self, diagnosis: Diagnosis) -> Diagnosis:
-        infos = self._cluster.present
-        reviews = self._cluster.ask(self._agent.review, replace(diagnosis, evidence=Evidence()), self._current)
-        names = {id: infos[id].name for id in reviews if id in infos}
-
-        def relevance(id: str) -> tuple[bool, bool, bool]:
-            review = reviews[id]
-            its_own = names.get(id) == diagnosis.known.node
-            return (
-                bool(review.known.proof) and (its_own or not diagnosis.known.proof),
-                its_own,
-                bool(review.evidence.gpus),
-            )
-
+    def _review(self, diagnosis: Diagnosis, reports: Reports) -> Diagnosis:
+        """Take the word of the node whose GPUs have the most to say."""
+        names = {node: info.name for node, info in self._cluster.present.items()}
+        bare = replace(diagnosis, evidence=Evidence())
+        reviews = self._cluster.call(REVIEW, bare, reports.current, give_up=lambda: self._signals.stopped_by)
         if not reviews:
             return diagnosis
-        id = max(reviews, key=relevance)
-        review, state = reviews[id], self._agent.state
-        assignment = state.assignment_of(id)
+
+        def relevance(node: str) -> tuple[bool, bool, bool]:
+            is_blamed = names.get(node) == diagnosis.known.node
+            has_proof = bool(reviews[node].known.proof) and (is_blamed or not diagnosis.known.proof)
+            return has_proof, is_blamed, bool(reviews[node].evidence.gpus)
+
+        node = max(reviews, key=relevance)
+        review, state = reviews[node], self._job.state
+        assignment = state.assignment_of(node)
         evidence = replace(
             diagnosis.evidence,
             gpus=review.evidence.gpus,
@@ -156,9 +113,9 @@ class FailureAnalysis:
             ranks_elsewhere=state.plan.world_size - assignment.ranks if assignment else 0,
         )
         review = replace(review, evidence=evidence)
-        return on_node(review, names.get(id)) if review.known.proof and not self._cluster.alone else review
+        return on_node(review, names.get(node)) if review.known.proof and not self._cluster.alone else review
 
-    def _remember_script(self, seen: Script) -> Script:
+    def _whole_script(self, seen: Script) -> Script:
         """An attempt that dies early has seen less of the script than the ones before it."""
-        script, settings = self._agent.state.script | seen, self._node.settings
-        return replace(script, named=named_options(settings.batch_args, settings.args, script))
+        script = self._job.state.script | seen
+        return replace(script, named=named_options(self._settings.batch_args, self._settings.args, script))

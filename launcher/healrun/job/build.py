@@ -1,150 +1,155 @@
-"""What a job holds on this node from its first attempt to its last."""
+"""Makes each of a job's objects once, connects them, runs the job, and closes them again."""
 
-import collections
 import os
 import secrets
-import socket
 import time
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
-from ..checkpoints.tracker import Checkpoints
-from ..cluster.cluster import Cluster
 from ..cluster.lease import Lease
-from ..cluster.node_info import NodeInfo
-from ..gpus.assignment import Gpus
+from ..node import requests
+from ..node.after_attempt import AfterAttempt
+from ..node.agent import NodeAgent
+from ..node.before_attempt import BeforeAttempt
+from ..node.current_job import CurrentJob
+from ..node.ending import NodeEnder
+from ..node.exchange import CheckpointExchange, SharingWatcher
+from ..node.reporter import Invocation, JobReporter
+from ..node.requests import AttemptStatus
 from ..ranks.logs import Logs
-from ..ranks.shutdown import GRACE
-from ..ranks.sources import Sources
-from ..ranks.standbys import Standbys
-from ..record.bounds import MOST_WARNINGS
-from ..record.journal import Journal
-from ..record.status import StatusFile
-from ..settings import Settings
-from ..slurm import allocation
-from ..system import interpreter
-from ..system.cgroups import MemoryLimits
-from ..system.console import Console
-from ..system.event_loop import EventLoop
-from ..system.processes import Processes
-from ..system.signals import Signals
+from ..settings import Rendezvous, Settings
+from ..slurm.allocation import Allocation, current_allocation
+from ..system.console import occupy_standard_streams
+from ..system.errors import UsageError
+from ..watchers.drill import Drill
+from ..watchers.watcher import AttemptContext, Watcher
+from .analysis import FailureAnalysis
+from .build_attempt import AttemptBuilder
+from .endings import Endings
+from .leader import Leader, take_part
+from .membership import Membership
+from .newcomers import NewcomerWatcher
+from .parts import CheckpointParts, Core, open_checkpoints, open_core, open_machine
+from .placement import Placer
+from .planner import Planner
+from .plug_ins import load_policies
+from .reports import ReportCollector
+from .requeue import AllocationWatcher, Requeue
+from .requeue_file import RequeueFile, path_for
+from .starter import Starter
 
-if TYPE_CHECKING:
-    from ..record.alerts import Alerts
-    from ..watchers.drill import Drill
+MakeWatchers = Callable[[AttemptContext], list[Watcher]]
 
 
-class Node:
-    def __init__(self, settings: Settings) -> None:
-        _occupy_standard_streams()
-        self.settings = settings
-        self.job = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"  # until the leader gives its own
-        self.token = secrets.token_hex(12)  # marks the job's processes
-        self._began = time.monotonic()
-        self.logs = Logs(settings.logs, settings.run_id)
-        self.console = Console()
-        self._said: collections.deque[int] = collections.deque(maxlen=MOST_WARNINGS)
-        self.journal = Journal(Path.cwd(), self.console.say, echo=settings.print_events)
-        self.loop = EventLoop(on_fault=self.warn)
-        self.signals = Signals(self.loop, settings.stop_signals)
-        self.cluster = Cluster(self.loop, self._node_info(), settings.rendezvous, settings.limits.strict, self.warn)
-        self.status = StatusFile(self.journal)
-        self.drill: Drill | None = None
-        self._alerts = self._start_alerts() if settings.notify else None
-        if settings.metrics:
-            self._serve_metrics(*settings.metrics)
-        self.lease = Lease(self.cluster.me.id)
-        self.allocation = allocation.current(settings.shutdown_timeout)
-        self.cpus = self._bind_to_numa_nodes()
-        self.kernel_limits = MemoryLimits()
-        self.experiment = Sources((*settings.command, *settings.args), self.warn)
-        self.gpus = Gpus(settings.python, self.warn)
-        self.processes = Processes(self.loop, self.token)
-        wanted = settings.standbys and settings.runs_python
-        self.standbys = Standbys(self.loop, self.processes, self.console, wanted, self.journal.write)
-        self.checkpoints = Checkpoints(
-            self.cluster.me.id, self.loop.call_soon, self.journal.write, self.warn, self.cluster.alone
+def run_job(settings: Settings, command: Sequence[str], drill: Drill | None = None) -> int:
+    """Run this node's part of a job, and return the exit code."""
+    occupy_standard_streams()
+    with ExitStack() as stack:
+        logs = Logs(settings.logs, settings.run_id)
+        stack.callback(logs.close)
+        core = open_core(settings, stack)
+        cluster = core.cluster
+        allocation = None if drill else current_allocation(settings.shutdown_timeout, core.loop.in_thread)
+        checkpoints = open_checkpoints(core)
+        lease = Lease(cluster.me.id)
+        job = _current_job(settings, command, core, checkpoints, logs, allocation)
+        if drill:
+            drill.report = core.journal.report
+
+        exchange = CheckpointExchange(cluster, job, checkpoints.sharing, lease, checkpoints.wait_for_checks)
+        leader, leaders_watchers = _leader(settings, core, checkpoints, job, lease, allocation)
+        _listen(core, job, exchange, leader)
+        # From here on the event loop may run, and news from other nodes may come.
+        machine = open_machine(settings, core, logs, checkpoints.tracker.catalog, allocation is not None, stack)
+
+        def job_watchers(context: AttemptContext) -> list[Watcher]:
+            sharing = SharingWatcher(context, cluster, job, checkpoints.tracker, exchange)
+            return [sharing, *leaders_watchers(context)] if cluster.leading else [sharing]
+
+        attempts = AttemptBuilder(settings, core, machine, checkpoints, job_watchers, drill)
+        before = BeforeAttempt(cluster, job, checkpoints.restorer, attempts.build, settings.master_port, core.warn)
+        after = AfterAttempt(
+            cluster, job, checkpoints.sharing, machine.gpus, machine.sources, core.signals, settings.limits
         )
+        ender = NodeEnder(cluster.me.id, job, checkpoints.restorer, lease, core.signals)
+        agent = NodeAgent(cluster, job, ender, core.loop, core.signals, settings.shutdown_timeout)
+        cluster.handle(requests.INSPECT, agent.inspect)
+        cluster.handle(requests.STOP_RANKS, after.stop_ranks)
+        cluster.handle(requests.GET_SNAPSHOT, lambda _: job.snapshot())
+        cluster.handle(requests.TAKE_OVER_FILES, exchange.take_over_files)
+        cluster.handle(requests.POOL_CHECKPOINTS, exchange.pool)
+        cluster.handle(requests.REVIEW, after.review)
+        cluster.handle(requests.PREPARE, before.prepare)
+        cluster.handle(requests.START, before.start)
+        cluster.handle(requests.END, ender.end)
 
-    @property
-    def age(self) -> float:
-        return time.monotonic() - self._began
-
-    def belong_to(self, job: str) -> None:
-        self.job = self.gpus.job = self.checkpoints.job = job
-
-    def wait_for_checks(self) -> None:
-        self.loop.run_until(lambda: not self.checkpoints.checker.busy or self.signals.stopped_by)
-        self.loop.run_until(lambda: not self.checkpoints.checker.busy or self.signals.hurry, GRACE)
-
-    def warn(self, text: str, once_for: str = "") -> None:
-        """Tell the user and the record, unless they have had this text, or another on the same topic."""
-        if (topic := hash(once_for or text)) not in self._said:
-            self._said.append(topic)
-            self.console.say(*text.splitlines())
-            self.journal.write("warning", text=text)
-
-    def close(self) -> None:
-        self.standbys.close()
-        self.processes.close()
-        self.cluster.close()
-        self.gpus.host.monitor.close()
-        self.logs.close()
-        self.status.close()
-        if self._alerts:
-            self._alerts.close(
-                lambda done, seconds: self.loop.run_until(lambda: done() or self.signals.hurry, seconds, 0.02)
-            )
-        self.journal.close()
-        self.loop.run_until(lambda: self.console.flush(1) or self.signals.stopped_by, tick=0)
-
-    def _start_alerts(self) -> "Alerts":
-        from ..record.alerts import Alerts
-
-        alerts = Alerts(self.settings.notify, lambda text: self.loop.call_soon(lambda: self.warn(text)))
-        self.journal.redact.add(self.settings.notify)
-        # A node with no leader has only itself to speak for it.
-        self.journal.listeners.append(
-            lambda event: (
-                alerts.on_event(event, self.journal.report) if self.cluster.leading or not self.cluster.leader else None
-            )
-        )
-        return alerts
-
-    def _serve_metrics(self, host: str, port: int) -> None:
-        from ..record import metrics
-
+        stack.callback(cluster.close)  # before the rest, so that no news comes to a job that has ended
+        stack.callback(before.release_port)
+        stack.callback(job.stop_ranks, AttemptStatus())
         try:
-            metrics.serve(host, port, self.journal.report, self.status)
-        except (OSError, UnicodeError) as error:
-            self.warn(f"the job runs without metrics, since {host}:{port} cannot be used: {error}")
-
-    def _node_info(self) -> NodeInfo:
-        settings = self.settings
-        info = NodeInfo(secrets.token_hex(6), os.environ.get("SLURMD_NODENAME") or socket.gethostname(), settings.ranks)
-        if not (rendezvous := settings.rendezvous):
-            return replace(info, role=settings.role)
-        script, *args = self.journal.redact([settings.command[-1], *settings.args])
-        return replace(
-            info,
-            node_rank=rendezvous.node_rank,
-            nodes=rendezvous.nodes,
-            role=settings.role,
-            script=script,
-            args=tuple(args),
-        )
-
-    def _bind_to_numa_nodes(self) -> list[list[int]]:
-        mode, count = self.settings.numa_binding, self.settings.ranks
-        cpus = interpreter.cpus_near_gpus(self.settings.python, mode, count) if mode else None
-        if mode and not cpus:
-            self.console.say("--numa-binding is ignored: torch could not find the CPUs near each rank's GPU")
-        return cpus or [[]] * count
+            return take_part(cluster, leader, agent, ender)
+        except UsageError as error:
+            job.reporter.refused(job.state.job, str(error))
+            raise
 
 
-def _occupy_standard_streams() -> None:
-    """If one was closed, the next file opened would take its number and get the ranks' output."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
+def _current_job(
+    settings: Settings,
+    command: Sequence[str],
+    core: Core,
+    checkpoints: CheckpointParts,
+    logs: Logs,
+    allocation: Allocation | None,
+) -> CurrentJob:
+    invocation = Invocation(
+        command,
+        program=settings.command[0] if settings.starts_own_ranks else None,
+        log_folder=logs.folder if settings.logs.redirects or settings.logs.tee else None,
+        slurm_job=allocation.id if allocation else None,
+    )
+    reporter = JobReporter(core.journal, core.console, core.cluster, invocation)
+    job_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    return CurrentJob(job_id, core.cluster.me.id, reporter, checkpoints.tracker.catalog, checkpoints.sharing)
+
+
+def _leader(
+    settings: Settings,
+    core: Core,
+    checkpoints: CheckpointParts,
+    job: CurrentJob,
+    lease: Lease,
+    allocation: Allocation | None,
+) -> tuple[Leader, MakeWatchers]:
+    """Every node has a leader's objects, since any may come to lead."""
+    cluster, signals, warn, limits = core.cluster, core.signals, core.warn, settings.limits
+    rendezvous = settings.rendezvous or Rendezvous()
+    membership = Membership(cluster, job, rendezvous, lease, signals, warn, under_slurm=allocation is not None)
+    file = RequeueFile(path_for(allocation.id if allocation else "", settings, os.environ), core.journal.redact)
+    requeue = Requeue(allocation, file, job, signals, warn)
+    placer = Placer(cluster, job, membership, requeue, limits)
+    leader = Leader(
+        membership,
+        ReportCollector(cluster, job, checkpoints.sharing, requeue, signals),
+        FailureAnalysis(cluster, job, checkpoints.restorer, requeue, signals, settings),
+        Planner(cluster, job, load_policies(warn), placer, membership, limits),
+        Starter(cluster, checkpoints.restorer, membership, requeue, signals, warn, limits.strict),
+        requeue,
+        Endings(cluster, job, membership, requeue, signals),
+    )
+
+    def watchers(context: AttemptContext) -> list[Watcher]:
+        tracker = checkpoints.tracker
+        newcomers = NewcomerWatcher(context, cluster, job, tracker.catalog, placer)
+        return [AllocationWatcher(context, requeue, job, tracker), newcomers] if allocation else [newcomers]
+
+    return leader, watchers
+
+
+def _listen(core: Core, job: CurrentJob, exchange: CheckpointExchange, leader: Leader) -> None:
+    cluster = core.cluster
+    cluster.on_join = leader.membership.welcome
+    cluster.listen(requests.CHECKPOINTS, exchange.receive)
+    cluster.listen(requests.SCRIPT, job.learn)
+    cluster.listen(requests.SNAPSHOT, job.catch_up)
+    cluster.listen(requests.RESULT, job.conclude)
+    cluster.listen(requests.WARNING, core.warn)

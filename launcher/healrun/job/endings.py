@@ -1,4 +1,4 @@
-"""The ways in which the leader ends a job, on every node."""
+"""The ways in which the leader ends a job."""
 
 import contextlib
 import signal
@@ -8,72 +8,80 @@ from dataclasses import replace
 from healrun_policies import Cause, Diagnosis, Stop
 from healrun_policies.model.facts import Facts
 
-from ..cluster.cluster import LeadershipLost
-from ..node.agent import NodeAgent
-from ..node.requests import AttemptStatus, Ending
+from ..cluster.cluster import Cluster, LeadershipLost
+from ..node.current_job import CurrentJob
+from ..node.requests import END, RESULT, AttemptStatus, Ending
 from ..slurm.allocation import AllocationEnd
-from .analysis import FailureAnalysis
-from .build import Node
+from ..system.signals import Signals
 from .membership import Membership
+from .reports import Reports
 from .requeue import Requeue
+
+_SECONDS_FOR_NODES_TO_END = 30
 
 
 class Endings:
-    def __init__(self, node: Node, agent: NodeAgent, membership: Membership, requeue: Requeue) -> None:
-        self._node, self._cluster, self._agent = node, node.cluster, agent
-        self._membership, self._requeue = membership, requeue
+    """This gives every node the job's outcome and exit code, after a success, a failure, a signal or a requeue."""
 
-    def do_without_nodes(
-        self, diagnosis: Diagnosis, lack: Stop | None, analysis: FailureAnalysis, exclude: Sequence[str] = ()
+    def __init__(
+        self, cluster: Cluster, job: CurrentJob, membership: Membership, requeue: Requeue, signals: Signals
     ) -> None:
-        """The job cannot go on here and now: either SLURM is ending it, or it lacks nodes."""
-        reason = lack.reason if lack else diagnosis.summary
-        if self._requeue.allocation:
-            outcome, words = self._requeue.go(diagnosis, exclude)
-            code = 128 + signal.SIGTERM if outcome == "requeued" or diagnosis.cause == Cause.PREEMPTED else 1
-            return self._end(self._ending(outcome, code, Stop(f"{reason}; {words}")))
-        assert lack
-        if overdue := self._membership.wait_for_change(lack, analysis.reports):
-            self.fail(overdue)
-
-    def stop(self, analysis: FailureAnalysis, fate: AllocationEnd | None) -> None:
-        """On a signal. One node of several may leave, and the others go on."""
-        remark = f"; {fate.reason}, so it is not requeued" if fate else ""
-        signals, state = analysis.signals, self._agent.state
-        staying = [
-            assignment
-            for assignment in state.assignments
-            if assignment.id in analysis.reports and assignment.id not in signals
-        ]
-        for_all = signal.SIGINT in (n for node, n in signals.items() if state.assignment_of(node))
-        number = signal.Signals(signal.SIGINT if for_all else next(iter(signals.values())))
-        ending = self._ending("stopped", 128 + number, Stop(self._node.signals.reason or f"by {number.name}{remark}"))
-        if (staying or not state.attempt) and not (for_all or self._cluster.alone or self._requeue.allocation):
-            self._end(replace(ending, only=signals))
-            for node in signals.keys() - {self._cluster.me.id}:
-                self._cluster.forget(node)
-            return
-        preempted = Diagnosis(Cause.PREEMPTED, None, f"healrun got {number.name}", facts=Facts(stopped=True))
-        analysis.conclude(None if number == signal.SIGINT or self._node.signals.reason else preempted)
-        self._end(ending)
+        self._cluster = cluster
+        self._job = job
+        self._membership = membership
+        self._requeue = requeue
+        self._signals = signals
 
     def succeed(self) -> None:
-        self._end(self._ending("succeeded", 0))
-
-    def fail_alone(self, stop: Stop) -> None:
-        """For a node that has found no leader. The job may be going on elsewhere."""
-        self._agent.end(self._ending("failed", 1, stop, may_write=False))
+        self._end(self._ending("succeeded", 0, Stop("")))
 
     def fail(self, stop: Stop) -> None:
         self._end(self._ending("failed", 1, stop))
 
-    def _ending(self, outcome: str, code: int, stop: Stop | None = None, may_write: bool = True) -> Ending:
-        job, stop = self._agent.state.job, stop or Stop("")
-        return Ending(outcome, code, job, stop.reason, stop.fix, may_write, self._membership.all_accounted_for)
+    def without_a_leader(self, stop: Stop) -> Ending:
+        """Return the ending of a node that has found no leader. The job may be going on elsewhere."""
+        return replace(self._ending("failed", 1, stop), may_write=False)
+
+    def stop(self, reports: Reports, cut_off: AllocationEnd | None) -> None:
+        """End on a signal. One node of several may leave, and the others go on."""
+        state, signals = self._job.state, reports.signals
+        interrupted = any(number == signal.SIGINT and node in state.nodes for node, number in signals.items())
+        number = signal.Signals(signal.SIGINT if interrupted else next(iter(signals.values())))
+        remark = f"; {cut_off.reason}, so it is not requeued" if cut_off else ""
+        ending = self._ending("stopped", 128 + number, Stop(self._signals.reason or f"by {number.name}{remark}"))
+
+        some_stay = not state.attempt or any(node in reports.by_node and node not in signals for node in state.nodes)
+        if some_stay and not (interrupted or self._cluster.alone or self._requeue.allocation):
+            self._end(replace(ending, only=signals))
+            for node in signals.keys() - {self._cluster.me.id}:
+                self._cluster.forget(node)
+            return
+        if state.attempt:
+            on_purpose = number == signal.SIGINT or self._signals.reason
+            preempted = Diagnosis(Cause.PREEMPTED, None, f"healrun got {number.name}", facts=Facts(stopped=True))
+            self._cluster.broadcast(RESULT, reports.result(None if on_purpose else preempted), here_too=True)
+        self._end(ending)
+
+    def do_without_nodes(
+        self, diagnosis: Diagnosis, lack: Stop | None, reports: Reports, exclude: Sequence[str] = ()
+    ) -> None:
+        """The job cannot go on here and now: either SLURM is ending it, or it lacks nodes and may wait for some."""
+        if self._requeue.allocation:
+            requeued, words = self._requeue.ask_for_next_allocation(diagnosis, exclude)
+            code = 128 + signal.SIGTERM if requeued or diagnosis.cause == Cause.PREEMPTED else 1
+            reason = lack.reason if lack else diagnosis.summary
+            return self._end(self._ending("requeued" if requeued else "failed", code, Stop(f"{reason}; {words}")))
+        assert lack
+        if overdue := self._membership.wait_for_change(lack, reports.by_node):
+            self.fail(overdue)
+
+    def _ending(self, outcome: str, code: int, stop: Stop) -> Ending:
+        accounted_for = self._membership.all_accounted_for
+        return Ending(outcome, code, self._job.state.job, stop.reason, stop.fix, all_accounted_for=accounted_for)
 
     def _end(self, ending: Ending) -> None:
         if not ending.only and ending.outcome != "succeeded":
             ending = replace(ending, may_write=not self._membership.why_not_go_on())
-        self._agent.finish(AttemptStatus())
+        self._job.stop_ranks(AttemptStatus())
         with contextlib.suppress(LeadershipLost):
-            self._cluster.ask(self._agent.end, ending, give_up=self._membership.timer(30))
+            self._cluster.call(END, ending, give_up=self._membership.timer(_SECONDS_FOR_NODES_TO_END))

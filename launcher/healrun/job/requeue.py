@@ -1,7 +1,6 @@
-"""Takes a job from one SLURM allocation to the next: when to ask for that, and what is carried over."""
+"""Takes a job from one SLURM allocation to the next."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,90 +8,86 @@ from dataclasses import replace
 from healrun_policies import Cause, Diagnosis
 from healrun_policies.model.facts import Facts
 
-from ..node.agent import NodeAgent
+from ..checkpoints.tracker import Tracker
+from ..node.current_job import CurrentJob
 from ..node.requests import NodeReport
-from ..slurm.allocation import AllocationEnd
+from ..record.warnings import Warn
+from ..slurm.allocation import Allocation, AllocationEnd
 from ..slurm.commands import SlurmError
 from ..system.errors import UsageError
-from .build import Node
-from .requeue_file import RequeueFile, RequeueState, path_for
+from ..system.signals import Signals
+from ..watchers.watcher import AttemptContext, Watcher
+from .requeue_file import RequeueFile, RequeueState
 
 _SECONDS_TO_NOTICE = 1200.0  # SLURM's default is 300
-_TIME_LIMIT = "its time limit is near"
+_NEAR_LIMIT = AllocationEnd("its time limit is near", wants_requeue=True)
 
 
 class Requeue:
-    """Outside SLURM it does nothing."""
+    """This decides when to ask for the next allocation, and keeps what that needs. Outside SLURM it does nothing."""
 
-    def __init__(self, node: Node, agent: NodeAgent) -> None:
-        self.allocation = node.allocation
+    def __init__(
+        self, allocation: Allocation | None, file: RequeueFile, job: CurrentJob, signals: Signals, warn: Warn
+    ) -> None:
+        self.allocation = allocation
         self.carried: Diagnosis | None = None  # why the last allocation ended, until the first attempt of this one
         self.done_before = False  # a requeue runs the whole batch script again
-        self._node, self._agent = node, agent
-        self._saved: object = None
+        self._file = file
+        self._job = job
+        self._signals = signals
+        self._warn = warn
         self._near_limit = False
         self._overdue: AllocationEnd | None = None
-        path = path_for(self.allocation.id if self.allocation else "", node.settings, os.environ)
-        self._file = RequeueFile(path, node.journal.redact)
 
     def take_over(self) -> None:
-        """Picks the job up where the last allocation left it."""
+        """Pick the job up where the last allocation left it."""
         if not (self.allocation and self.allocation.restarts):
             return
+        path = self._file.path
         try:
-            carry = self._file.read()
+            left = self._file.read()
         except FileNotFoundError:
-            self._node.warn(
-                f"SLURM has requeued this job, but {self._file.path.parent} has no record of an earlier run"
-            )
+            self._warn(f"SLURM has requeued this job, but {path.parent} has no record of an earlier run")
             return
         except Exception as error:  # to start from zero could overwrite the checkpoints
-            raise UsageError(
-                f"cannot carry the job over from {self._file.path}: {error}; remove it to start afresh"
-            ) from None
-        if carry.restarts < self.allocation.restarts and carry.snapshot.state.attempt:
-            self._agent.brief(carry.snapshot)
-            if carry.succeeded:
+            raise UsageError(f"cannot carry the job over from {path}: {error}; remove it to start afresh") from None
+        if left.restarts < self.allocation.restarts and left.snapshot.state.attempt:
+            self._job.catch_up(left.snapshot)
+            if left.succeeded:
                 self.done_before = True
-                self._node.warn("this command succeeded before the requeue, and is not run again")
-            self.carried = carry.diagnosis or Diagnosis(Cause.PREEMPTED, None, "its SLURM allocation ended")
+                self._warn("this command succeeded before the requeue, and is not run again")
+            self.carried = left.diagnosis or Diagnosis(Cause.PREEMPTED, None, "its SLURM allocation ended")
 
     def attempt_begins(self) -> None:
         self.carried = None
         if self.allocation:
             self.allocation.watch()
 
-    def look_out(self) -> Diagnosis | None:
-        if not self.allocation:
+    def check_time_limit(self) -> Diagnosis | None:
+        self._near_limit = self.allocation is not None and self.allocation.ends_soon()
+        if not self._near_limit:
             return None
-        # An allocation can end with no notice at all.
-        state = self._agent.state
-        if self._saved != (latest := (state.attempt, state.script, self._node.checkpoints.version)):
-            self._saved = latest
-            self._save(None)
-        self._near_limit = self.allocation.ends_soon()
-        return Diagnosis(Cause.PREEMPTED, None, _TIME_LIMIT, facts=Facts(planned=True)) if self._near_limit else None
+        return Diagnosis(Cause.PREEMPTED, None, _NEAR_LIMIT.reason, facts=Facts(planned=True))
 
-    def hurry_if_overdue(self, worth_it: Callable[[Diagnosis], bool]) -> None:
-        """Past the time limit, SIGKILL may come before the ranks have ended."""
-        if not (self.allocation and self._node.signals.stopped_by and self._agent.attempt):
+    def hurry_if_overdue(self, is_worth_it: Callable[[Diagnosis], bool]) -> None:
+        """Past the time limit, SIGKILL may come before the ranks have ended, so the requeue is asked for first."""
+        if not (self.allocation and self._signals.stopped_by and self._job.attempt):
             return
-        fate = self.allocation.fate()
-        if not (fate and fate.overdue) or self.allocation.why_not_requeued():
+        end = self.allocation.end()
+        if not (end and end.overdue) or self.allocation.why_not_requeued():
             return
-        if worth_it(Diagnosis(Cause.PREEMPTED, None, fate.reason)):
-            self._overdue = fate
+        if is_worth_it(Diagnosis(Cause.PREEMPTED, None, end.reason)):
+            self._overdue = end
             with contextlib.suppress(SlurmError):
                 self.allocation.requeue()
 
-    def fate(self, reports: Mapping[str, NodeReport]) -> AllocationEnd | None:
-        """Why the allocation ends, if it does."""
+    def why_allocation_ends(self, reports: Mapping[str, NodeReport]) -> AllocationEnd | None:
         if not self.allocation:
             return None
         if any(report.signal for report in reports.values()):
-            return self._overdue or self.allocation.fate()
+            return self._overdue or self.allocation.end()
         if self._near_limit:
-            return AllocationEnd(_TIME_LIMIT, wants_requeue=True)
+            return _NEAR_LIMIT
         if any(report.ended_on_warning for report in reports.values()) and self.allocation.was_warned():
             return AllocationEnd("the script ended on SLURM's warning", wants_requeue=True)
         return None
@@ -100,59 +95,78 @@ class Requeue:
     def can_exclude(self, node: str) -> bool:
         return bool(self.allocation and not self.carried and self.allocation.can_exclude(node))
 
-    def go(self, diagnosis: Diagnosis, exclude: Sequence[str]) -> tuple[str, str]:
-        """Asks for the next allocation. Returns the job's outcome in this one, and words for the log."""
-        assert self.allocation
-        lost_again = self.carried and not self._node.signals.stopped_by
-        self.allocation.fate()
-        why_not = "this allocation has not run at all" if lost_again else self.allocation.why_not_requeued()
-        why_not = why_not or self._save(diagnosis)
+    def ask_for_next_allocation(self, diagnosis: Diagnosis, exclude: Sequence[str]) -> tuple[bool, str]:
+        """Return whether the job is requeued, and words for the log."""
+        allocation = self.allocation
+        assert allocation
+        lost_again = self.carried and not self._signals.stopped_by
+        allocation.refresh()
+        why_not = "this allocation has not run at all" if lost_again else allocation.why_not_requeued()
+        why_not = why_not or self.save(diagnosis)
         if not why_not:
-            self._wait_until_noticed(diagnosis.known.lost)
-        if (fate := self.allocation.fate()) and not (fate.wants_requeue or fate.requeued):
-            why_not = fate.reason
+            self._wait_until_noticed(allocation, diagnosis.known.lost)
+        if (end := allocation.end()) and not end.has_successor:
+            why_not = end.reason
         try:
-            excluded = [] if why_not else self.allocation.requeue(exclude)
+            excluded = [] if why_not else allocation.requeue(exclude)
         except SlurmError as error:
             why_not = str(error)
         if why_not:
-            return "failed", f"it is not requeued: {why_not}"
-        return "requeued", "it is requeued" + (f", without {', '.join(excluded)}" if excluded else "")
+            return False, f"it is not requeued: {why_not}"
+        return True, "it is requeued" + (f", without {', '.join(excluded)}" if excluded else "")
 
     def succeed(self) -> None:
-        if self.allocation:
-            self._save(None, succeeded=True)
+        self.save(None, succeeded=True)
 
     def give_up(self, diagnosis: Diagnosis | None) -> None:
         """With a diagnosis, the job stops again should SLURM requeue it. Without, its owner may, with a new budget."""
         if self.allocation:
-            self._node.warn("the job is not requeued, since another allocation would not help it")
-            self._save(diagnosis, fresh_budget=diagnosis is None)
+            self._warn("the job is not requeued, since another allocation would not help it")
+            self.save(diagnosis, fresh_budget=diagnosis is None)
 
-    def _wait_until_noticed(self, lost: Sequence[str]) -> None:
-        """No time is lost, since a job cannot leave a dead node before SLURM marks it down.
-
-        And SLURM 22.05 starts a job that was requeued before that moment without its GPUs.
-        """
-        assert self.allocation
-        node, deadline = self._node, time.monotonic() + _SECONDS_TO_NOTICE
-        while not node.signals.stopped_by and time.monotonic() < deadline:
-            if not (dead := [name for name in lost if self.allocation.is_unnoticed_loss(name)]):
-                return
-            node.warn(f"waiting for SLURM to notice the loss of {', '.join(dead)}")
-            node.loop.run_until(lambda: node.signals.stopped_by, 5)
-
-    def _save(self, diagnosis: Diagnosis | None, fresh_budget: bool = False, succeeded: bool = False) -> str | None:
-        """Returns what went wrong."""
-        assert self.allocation
-        snapshot = self._agent.snapshot()
+    def save(self, diagnosis: Diagnosis | None, fresh_budget: bool = False, succeeded: bool = False) -> str | None:
+        """Write the requeue file, and return what went wrong."""
+        if not self.allocation:
+            return None
+        snapshot = self._job.snapshot()
         if fresh_budget:
-            state = replace(snapshot.state, history=snapshot.state.history.after_progress())
-            snapshot = replace(snapshot, state=state)
+            snapshot = replace(snapshot, state=replace(snapshot.state, history=snapshot.state.history.after_progress()))
         try:
             self._file.write(RequeueState(self.allocation.restarts, snapshot, diagnosis, succeeded))
         except OSError as error:
             problem = f"its state cannot be written to {self._file.path.parent}: {error.strerror}"
-            self._node.warn(f"a requeue would start this job afresh, since {problem}")
+            self._warn(f"a requeue would start this job afresh, since {problem}")
             return problem
         return None
+
+    def _wait_until_noticed(self, allocation: Allocation, lost: Sequence[str]) -> None:
+        """No time is lost, since a job cannot leave a dead node before SLURM marks it down.
+
+        And SLURM 22.05 starts a job that was requeued before that moment without its GPUs.
+        """
+        deadline = time.monotonic() + _SECONDS_TO_NOTICE
+        while not self._signals.stopped_by and time.monotonic() < deadline:
+            if not (dead := [name for name in lost if allocation.is_unnoticed_loss(name)]):
+                return
+            self._warn(f"waiting for SLURM to notice the loss of {', '.join(dead)}")
+            self._signals.wait(5)
+
+
+class AllocationWatcher(Watcher):
+    """The leader's watcher ends an attempt before the time limit, and keeps the requeue file current until then."""
+
+    watches_other_nodes = True
+
+    def __init__(self, context: AttemptContext, requeue: Requeue, job: CurrentJob, tracker: Tracker) -> None:
+        super().__init__(context)
+        self._requeue = requeue
+        self._job = job
+        self._tracker = tracker
+        self._saved: object = None
+
+    def poll(self, now: float) -> Diagnosis | None:
+        latest = self._job.state.script, self._tracker.version
+        if latest != self._saved:  # an allocation can end with no notice at all
+            self._saved = latest
+            self._requeue.save(None)
+        return self._requeue.check_time_limit()

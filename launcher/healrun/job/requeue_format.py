@@ -8,6 +8,21 @@ from typing import Any
 from msgspec import Struct, field
 
 FORMAT = 1
+UNREAD = "0-unread"
+FRAMEWORK_KEYS = ("path", "resume_from", "step", "done", "every_rank", "by", "loop", "inexact")
+OPTIMIZER_KEYS = ("lr", "stateful", "weights")
+# This format has only a flaw's text, so its first words give the kind. Any other is "damaged".
+FLAW_KINDS = {
+    "was only partly saved": "torn",
+    "lacks some of its files": "torn",
+    "is empty": "torn",
+    "is cut short": "torn",
+    "has been changed or removed": "gone",
+    "cannot be": "unreadable",
+    "holds NaN": "nan",
+    "led to NaN": "rolled_back",
+    "was trained with the wrong batch": "rolled_back",
+}
 
 
 class StoredOption(Struct):
@@ -157,7 +172,7 @@ class StoredFile(Struct):
     path: str
     rank: int
     kinds: frozenset[str]
-    content_id: str | None = field(name="mark")
+    content_id: str | None = field(name="mark")  # UNREAD for a sidecar that has not been read
     backup: str | None = field(name="spare")
     other_names: list[str]
     flaw: str | None

@@ -1,116 +1,85 @@
 """What the leader and the other nodes say to each other. It is all data, and none of it is a command to run."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from types import NoneType
 
-from healrun_policies import Cause, Diagnosis, History, Plan, Remedy, Script
+from healrun_policies import Cause, Diagnosis, Remedy, Script
 from healrun_policies.diagnosis.across import NodeEvidence
-from healrun_policies.planning.nodes import Assignment
 
-from ..checkpoints.catalog import Key, SavedCheckpoint
+from ..checkpoints.model import Key
+from ..checkpoints.restore import Verdicts
 from ..checkpoints.sharing import NodeCheckpoints
-
-
-@dataclass(frozen=True)
-class JobState:
-    """Where the job stands. Every node has it, so any node can lead."""
-
-    job: str
-    attempt: int = 0  # the last that began
-    plan: Plan = field(default_factory=lambda: Plan(0))  # less each node's choice of GPUs, which is in `own`
-    history: History = field(default_factory=History)
-    script: Script = field(default_factory=Script)
-    assignments: tuple[Assignment, ...] = ()
-    node_remedies: dict[str, tuple[Remedy, ...]] = field(default_factory=dict)  # by the node's name
-    left_out: tuple[str, ...] = ()  # names
-    best_step: int = 0  # of the furthest good checkpoint so far. To pass it is progress
-    leases: int = 0
-
-    def assignment_of(self, node: str) -> Assignment | None:
-        return next((assignment for assignment in self.assignments if assignment.id == node), None)
-
-    def first_rank(self, node: str) -> int:
-        ids = [assignment.id for assignment in self.assignments]
-        return sum(assignment.ranks for assignment in self.assignments[: ids.index(node)]) if node in ids else 0
-
-    def history_at(self, best_step: int) -> History:
-        return self.history.after_progress() if best_step > self.best_step else self.history
-
-    def plan_for(self, name: str) -> Plan:
-        return Plan(
-            self.plan.ranks_asked_for, self.plan.checkpoint, (*self.node_remedies.get(name, ()), *self.plan.remedies)
-        )
-
-
-@dataclass(frozen=True)
-class JobSnapshot:
-    """For a node that has missed attempts, and for the job's next allocation."""
-
-    state: JobState
-    attempts: list[dict[str, Any]]  # as in the report
-    checkpoints: list[SavedCheckpoint]
-    only_for: str | None = None  # a newcomer, where the others may have an order still to carry out
-
-
-@dataclass(frozen=True)
-class Start:
-    state: JobState
-    master: str  # the host of rank 0, as in Address
-    port: int
-    roles: tuple[str, ...]  # of each seat
+from ..cluster.topics import Broadcast, Publication, Request
+from .state import JobSnapshot, JobState
 
 
 @dataclass(frozen=True)
 class AttemptStatus:
-    """How a node's part of the running attempt is going."""
+    """This says how a node's part of the running attempt is going."""
 
     ended: bool = False  # all of its ranks
     cause: Cause | None = None  # if it has failed
     conclusive: bool = False  # it has more to tell than that its ranks lost a peer
-    judged: bool = False  # a hang, for which every rank has been looked at
+    judged: bool = False  # it is a hang, for which every rank has been looked at
     signal: int = 0  # that the ranks are to get, with their grace time
 
 
 @dataclass(frozen=True)
 class NodeReport:
-    """A node's, of the attempt that has ended."""
+    """This is what a node tells the leader after an attempt: its evidence, its checkpoints, and what it can run."""
 
     attempt: int
     node_evidence: NodeEvidence | None  # None from a node that joined later
-    holding: NodeCheckpoints
+    checkpoints: NodeCheckpoints
     completed: bool = False  # its ranks all came to their end by themselves
-    world_size: int = 0
+    world_size: int = 0  # as its ranks saw it
     fit_ranks: int = 0  # how many it has GPUs for
     node_remedies: tuple[Remedy, ...] = ()  # that it needs for a start
     signal: int = 0  # that stops this node
-    ended_on_warning: bool = False
-
-
-@dataclass(frozen=True)
-class Preparation:
-    remedies: tuple[Remedy, ...]
-    state: JobState  # of the next attempt
-    flaws: list[tuple[Key, str | None]]  # of each checkpoint, as the leader sees it
-
-
-@dataclass(frozen=True)
-class Ready:
-    port: int
-    step: int | None  # of the checkpoint that is in place
+    ended_on_warning: bool = False  # its ranks saved and ended after a USR1 or USR2
+    changed_sources: tuple[str, ...] = ()  # the user's files that have been edited
 
 
 @dataclass(frozen=True)
 class AttemptResult:
-    """Of an attempt."""
+    """This is the leader's word on an attempt, for every node's record."""
 
     step: int
     world_size: int
     diagnosis: Diagnosis | None = None
-    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """This asks a node to get ready for the next attempt. Nothing in it counts until the start."""
+
+    remedies: tuple[Remedy, ...]
+    state: JobState  # of the next attempt
+    verdicts: Verdicts  # on each checkpoint, as the leader sees it
+
+
+@dataclass(frozen=True)
+class Ready:
+    """This is a node's answer to a Preparation."""
+
+    port: int  # that it has reserved, if it is to have rank 0
+    step: int | None  # of the checkpoint that is in place
+
+
+@dataclass(frozen=True)
+class Start:
+    """This begins an attempt."""
+
+    state: JobState
+    master: str  # the host of rank 0; empty for the endpoint's
+    port: int
+    roles: tuple[str, ...]  # of each node that has ranks
 
 
 @dataclass(frozen=True)
 class Ending:
+    """This ends the job, or the part that some nodes have in it."""
+
     outcome: str
     code: int
     job: str
@@ -119,3 +88,24 @@ class Ending:
     may_write: bool = True  # False if another part of the job may still be using the checkpoints
     all_accounted_for: bool = True  # no node has merely fallen silent
     only: dict[str, int] = field(default_factory=dict)  # if the job goes on: the nodes that leave, and their signals
+
+
+# The leader's requests, in the order of one round. The question of the first two is why the attempt has ended.
+INSPECT = Request("inspect", AttemptStatus, NoneType)
+STOP_RANKS = Request("stop_ranks", AttemptStatus, NodeReport)
+GET_SNAPSHOT = Request("get_snapshot", NoneType, JobSnapshot)
+TAKE_OVER_FILES = Request("take_over_files", dict[str, str], NodeCheckpoints)  # the new owner for each that is gone
+POOL_CHECKPOINTS = Request("pool_checkpoints", list[NodeCheckpoints], list[Key])  # answered with those it can read
+REVIEW = Request("review", Diagnosis, Diagnosis)
+PREPARE = Request("prepare", Preparation, Ready)
+START = Request("start", Start, NoneType)
+END = Request("end", Ending, NoneType)
+
+CHECKPOINTS = Broadcast("checkpoints", NodeCheckpoints)
+SCRIPT = Broadcast("script", Script)
+SNAPSHOT = Broadcast("snapshot", JobSnapshot)
+RESULT = Broadcast("result", AttemptResult)
+WARNING = Broadcast("warning", str)
+
+STATUS = Publication("status", AttemptStatus)
+READABLE = Publication("readable", list[Key])  # the good checkpoints that a node with no ranks can read

@@ -5,12 +5,15 @@ Importing it changes nothing; boot/sitecustomize.py calls install().
 """
 
 import importlib
+import os
 
 HOOKS = (
     "runtime.ranks",
     "runtime.errors",
     "lifecycle.options",
+    "runtime.compiler",
     "training.steps",
+    "training.losses",
     "remedies.store",
     "remedies.descriptors",
     "lifecycle.imports",
@@ -34,13 +37,18 @@ HOOKS = (
     "remedies.cudnn",
     "remedies.recompute",
     "adapters",
+    "lifecycle.sources",
     "lifecycle.experiment",
     "lifecycle.launchers",  # it may announce a rank, so all the others come first
 )
 
 
 def install() -> None:
-    from .runtime.hooks import guarded
+    from .protocol.process import STANDBY_VARIABLE
+    from .runtime.guard import guarded
+    from .runtime.plan import PLAN
 
+    if not PLAN.is_ready and STANDBY_VARIABLE not in os.environ:
+        return  # a tool that a standby's import has started, which will never get the rest of the plan
     for name in HOOKS:
         guarded(importlib.import_module(f".{name}", __name__).install)()

@@ -4,49 +4,42 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
 
-from .. import probe
-from ..node.requests import Start
-from ..probe.runtime.plan import VARIABLE
+from ..gpus.nvidia.cuda import VISIBLE
+from ..probe.protocol.plan import RankPlan
+from ..probe.protocol.process import PLAN_VARIABLE, PROBE
 from ..settings import Settings
 from ..system.errors import UsageError
+from .spec import LaunchSpec
 
-_BOOT = os.path.join(os.path.dirname(os.path.abspath(probe.__file__)), "boot")
+_BOOT = os.path.join(os.path.abspath(PROBE), "boot")
 
 
-def rank_environment(
-    settings: Settings, inherited: Mapping[str, str], order: Start, node: str, slot: int
-) -> dict[str, str]:
-    state = order.state
-    group = [assignment.id for assignment in state.assignments].index(node)
-    of_role = [
-        assignment.ranks * (role == settings.role)
-        for assignment, role in zip(state.assignments, order.roles, strict=True)
-    ]
+def rank_environment(settings: Settings, inherited: Mapping[str, str], spec: LaunchSpec, slot: int) -> dict[str, str]:
+    world = spec.world
     env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **inherited}
     if settings.ranks > 1:
         env.setdefault("OMP_NUM_THREADS", "1")
     env.update(
-        RANK=str(state.first_rank(node) + slot),
+        RANK=str(world.first_rank + slot),
         LOCAL_RANK=str(slot),
-        GROUP_RANK=str(group),
-        ROLE_RANK=str(sum(of_role[:group]) + slot),
-        WORLD_SIZE=str(state.plan.world_size),
-        LOCAL_WORLD_SIZE=str(state.assignments[group].ranks),
-        GROUP_WORLD_SIZE=str(len(state.assignments)),
-        ROLE_WORLD_SIZE=str(sum(of_role)),
+        GROUP_RANK=str(world.group),
+        ROLE_RANK=str(world.first_role_rank + slot),
+        WORLD_SIZE=str(spec.plan.world_size),
+        LOCAL_WORLD_SIZE=str(world.ranks),
+        GROUP_WORLD_SIZE=str(world.groups),
+        ROLE_WORLD_SIZE=str(world.role_size),
         ROLE_NAME=settings.role,
-        MASTER_ADDR=order.master or settings.master_addr,
-        MASTER_PORT=str(order.port),
-        TORCHELASTIC_RESTART_COUNT=str(state.history.restarts),
+        MASTER_ADDR=world.master or settings.master_addr,
+        MASTER_PORT=str(world.port),
+        TORCHELASTIC_RESTART_COUNT=str(spec.restarts),
         TORCHELASTIC_MAX_RESTARTS=str(settings.limits.max_restarts or 0),
         TORCHELASTIC_RUN_ID=settings.run_id,
         TORCHELASTIC_USE_AGENT_STORE="False",  # rank 0 hosts the store, so each attempt has a fresh one
         TORCHELASTIC_SIGNALS_TO_HANDLE=",".join(number.name for number in settings.stop_signals),
     )
     if settings.virtual_local_rank:
-        env.update(LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=_own_gpu(env.get("CUDA_VISIBLE_DEVICES"), slot))
+        env.update({"LOCAL_RANK": "0", VISIBLE: _own_gpu(env.get(VISIBLE), slot)})
     return env
 
 
@@ -61,14 +54,14 @@ def for_python(env: Mapping[str, str], python: str) -> dict[str, str]:
     return {**kept, "PATH": os.pathsep.join([folder, *(entry for entry in path if entry not in (ours, folder))])}
 
 
-def with_probe(env: Mapping[str, str], plan: Mapping[str, Any]) -> dict[str, str]:
+def with_probe(env: Mapping[str, str], plan: RankPlan) -> dict[str, str]:
     path = os.pathsep.join(filter(None, (_BOOT, env.get("PYTHONPATH"))))
-    return {**env, "PYTHONPATH": path, VARIABLE: json.dumps(plan)}
+    return {**env, "PYTHONPATH": path, PLAN_VARIABLE: json.dumps(plan)}
 
 
 def _own_gpu(visible: str | None, slot: int) -> str:
     if visible is None:
         return str(slot)
     if slot >= len(visible.split(",")):
-        raise UsageError(f"--virtual-local-rank needs a GPU for each rank, but CUDA_VISIBLE_DEVICES={visible}")
+        raise UsageError(f"--virtual-local-rank needs a GPU for each rank, but {VISIBLE}={visible}")
     return visible.split(",")[slot].strip()

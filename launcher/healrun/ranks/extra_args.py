@@ -3,27 +3,31 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from healrun_policies import Option, Plan, Script
 from healrun_policies.planning.batch import find_option
 
+from ..probe.protocol.plan import AdapterResume
 from ..template import Template
 
 
 @dataclass(frozen=True)
 class ExtraArgs:
+    """These are the arguments, variables and settings that a rank gets on top of the user's command."""
+
     args: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     options: dict[str, str] = field(default_factory=dict)  # by dest
-    for_adapters: dict[str, Any] = field(default_factory=dict)
+    adapter_resume: AdapterResume | None = None
+    adapter_split: tuple[int, int] | None = None  # the batch of one rank, and the accumulation
 
     def __add__(self, other: "ExtraArgs") -> "ExtraArgs":
         return ExtraArgs(
             self.args + other.args,
             self.env | other.env,
             self.options | other.options,
-            self.for_adapters | other.for_adapters,
+            self.adapter_resume or other.adapter_resume,
+            self.adapter_split or other.adapter_split,
         )
 
     def options_by_program(self, script: Script) -> dict[str, dict[str, str]]:
@@ -52,14 +56,17 @@ def named_options(templates: Mapping[str, Template], args: Sequence[str], script
 
 
 def batch_extra_args(plan: Plan, templates: Mapping[str, Template], script: Script) -> ExtraArgs:
-    extra, sizes = ExtraArgs(), {}
+    extra = ExtraArgs()
+    for_adapter = []
     for role, size in ("batch", plan.switches.batch), ("accumulation", plan.switches.accumulation):
         if size and (option := find_option(script, role)):
             value = str(size)
             if option.dest:
                 extra += ExtraArgs(options={option.dest: value})
             elif role not in templates:
-                sizes[role] = size
+                for_adapter.append(size)
             else:
                 extra += ExtraArgs(*templates[role].fill(dict.fromkeys(Template.NUMBERS, value), script.options))
-    return extra + ExtraArgs(for_adapters={"adapter_split": sizes})
+    if len(for_adapter) == 2:
+        extra += ExtraArgs(adapter_split=(for_adapter[0], for_adapter[1]))
+    return extra

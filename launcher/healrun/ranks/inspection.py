@@ -10,25 +10,29 @@ from collections.abc import Sequence
 
 import psutil
 
+from healrun_policies import Error
 from healrun_policies.diagnosis.hangs import Fetch, RankView
 from healrun_policies.model.stacks import Frame, Stack
 
-from ..probe.runtime.source import PROBE
-from ..probe.runtime.stacks import DUMP_SIGNAL
+from ..probe.protocol.counters import Counter
+from ..probe.protocol.messages import Description
+from ..probe.protocol.process import DUMP_SIGNAL, PROBE
 from ..system import processes
 from ..system.event_loop import EventLoop
-from .probe_server import ProbedProcess, ProbeServer
+from .probe_server import ProbeServer
+from .probed_process import ProbedProcess
 
 _SECONDS_TO_ANSWER = 1.0
 _BUSY_CPU = 0.05  # of one core
 _BUSY_BYTES = 1024  # a second
 _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}.get(platform.machine())
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n?)*)", re.MULTILINE)
+_NO_DESCRIPTION = Description(0, [], {}, None)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 class Usage:
-    """What each rank and its descendants had used at one moment."""
+    """This is the CPU time and I/O that each rank and its descendants had used at one moment."""
 
     def __init__(self, ranks: Sequence[ProbedProcess]) -> None:
         self.at = time.monotonic()
@@ -54,30 +58,30 @@ class Usage:
         return cpu > _BUSY_CPU * seconds or moved > _BUSY_BYTES * seconds or self.moves[rank] != before.moves.get(rank)
 
 
-def examine(loop: EventLoop, probes: ProbeServer, before: Usage, certain_hang: bool = False) -> list[RankView]:
+def inspect_ranks(loop: EventLoop, probes: ProbeServer, before: Usage, certain_hang: bool = False) -> list[RankView]:
     """`certain_hang` allows what could disturb a healthy job: waking a stopped rank, and asking NCCL."""
     ranks = probes.living_ranks
     usage = Usage(ranks)
     stopped = {rank for rank in ranks if _status(rank.pid) == psutil.STATUS_STOPPED}
     for rank in ranks:
         rank.description = None
-        rank.set("hung", certain_hang)
-        rank.set("asked", rank.count("asked") + 1)
+        rank.set(Counter.HUNG, certain_hang)
+        rank.set(Counter.ASKED, rank.count(Counter.ASKED) + 1)
     loop.run_until(lambda: all(r.description or r in stopped for r in ranks), _SECONDS_TO_ANSWER, tick=0.02)
 
     # The signal goes to our own thread where there is one, so that it interrupts nothing of the script's.
-    threads = {rank: rank.heart for rank in ranks if not rank.description and rank not in stopped}
+    threads = {rank: rank.listener_thread for rank in ranks if not rank.description and rank not in stopped}
     threads.update({rank: rank.pid for rank in stopped if certain_hang})
     fetchers = {rank: _fetcher(rank, probes) for rank in ranks}
-    for worker in (peer for peer in fetchers.values() if peer and peer.is_worker):
+    for worker in (process for process in fetchers.values() if process and process.is_worker):
         # A running thread has to dump itself, since its frames change under any other reader.
-        threads[worker] = worker.pid if _status(worker.pid) == psutil.STATUS_RUNNING else worker.heart
+        threads[worker] = worker.pid if _status(worker.pid) == psutil.STATUS_RUNNING else worker.listener_thread
     dumps = _dump(loop, threads, wake=stopped if certain_hang else set())
 
     views = []
     for rank in ranks:
-        described = rank.description or {}
-        stacks = [tuple(Frame(*frame) for frame in stack) for stack in described.get("stacks", ())]
+        described = rank.description or _NO_DESCRIPTION
+        stacks = [tuple(Frame(*frame) for frame in stack) for stack in described.stacks]
         stacks = dumps.get(rank) or stacks or [()]
         fetcher = fetchers[rank]
         fetch = _fetch(fetcher, () if fetcher is rank else (dumps.get(fetcher) or [()])[0]) if fetcher else None
@@ -93,11 +97,13 @@ def examine(loop: EventLoop, probes: ProbeServer, before: Usage, certain_hang: b
                 stopped=rank in stopped,
                 traced=_status(rank.pid) == psutil.STATUS_TRACING_STOP,
                 busy=downloads or usage.busy_since(before, rank),
-                groups=described.get("groups") or {},
-                pending=described.get("pending"),
+                groups=described.groups,
+                pending=described.pending,
                 fetch=fetch,
-                batch=rank.count("batches") - rank.count("batches_at_step"),
-                ran_out_after=rank.count("ran_out_after"),
+                batch=rank.count(Counter.BATCHES) - rank.count(Counter.BATCHES_AT_STEP),
+                ran_out_after=rank.count(Counter.RAN_OUT_AFTER),
+                passes_reached=described.passes_reached,
+                error=Error(*described.error) if described.error else None,
             )
         )
     return views
@@ -116,31 +122,35 @@ def parse_dump(text: str, main: int | None) -> list[Stack]:
 
 def _fetcher(rank: ProbedProcess, probes: ProbeServer) -> ProbedProcess | None:
     """The process that is fetching the batch for which the rank waits."""
-    if not rank.count("fetching"):
+    if not rank.count(Counter.FETCHING):
         return None
-    workers = [peer for peer in probes.peers if peer.is_worker and peer.parent == rank.pid and peer.gone_at is None]
-    return next((peer for peer in (rank, *workers) if peer.count("batch_key")), workers[0] if workers else None)
+    workers = probes.workers_of(rank)
+    return next(
+        (process for process in (rank, *workers) if process.count(Counter.BATCH_KEY)), workers[0] if workers else None
+    )
 
 
 def _fetch(fetcher: ProbedProcess, stack: Stack) -> Fetch:
-    sample = fetcher.count("sample")
-    return Fetch(stack, sample - 1 if sample else None, fetcher.count("batch_key"), fetcher.count("dataset_size"))
+    sample = fetcher.count(Counter.SAMPLE)
+    return Fetch(
+        stack, sample - 1 if sample else None, fetcher.count(Counter.BATCH_KEY), fetcher.count(Counter.DATASET_SIZE)
+    )
 
 
 def _dump(
     loop: EventLoop, threads: dict[ProbedProcess, int | None], wake: set[ProbedProcess]
 ) -> dict[ProbedProcess, list[Stack]]:
     asked = {}
-    for peer, thread in threads.items():
+    for process, thread in threads.items():
         # A script may have reset the handler, and then the signal would kill it.
-        if thread and _TGKILL and processes.handles(peer.pid, DUMP_SIGNAL):
-            asked[peer] = len(peer.dumped())
-            ctypes.CDLL(None).syscall(_TGKILL, peer.pid, thread, int(DUMP_SIGNAL))
-    processes.send((peer.pid for peer in wake), signal.SIGCONT)
+        if thread and _TGKILL and processes.handles(process.pid, DUMP_SIGNAL):
+            asked[process] = len(process.dumped())
+            ctypes.CDLL(None).syscall(_TGKILL, process.pid, thread, int(DUMP_SIGNAL))
+    processes.send((process.pid for process in wake), signal.SIGCONT)
     if asked:
-        loop.run_until(lambda: all(len(peer.dumped()) > size for peer, size in asked.items()), 1.0, tick=0.02)
+        loop.run_until(lambda: all(len(process.dumped()) > size for process, size in asked.items()), 1.0, tick=0.02)
         loop.run_until(lambda: False, 0.05)  # for the rest of each dump
-    return {peer: parse_dump(peer.dumped()[size:], peer.main_thread) for peer, size in asked.items()}
+    return {process: parse_dump(process.dumped()[size:], process.main_thread) for process, size in asked.items()}
 
 
 def _status(pid: int) -> str:

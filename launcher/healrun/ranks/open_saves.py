@@ -1,10 +1,11 @@
-"""The saves that are under way, which count as activity and hold off a shutdown."""
+"""Follows the saves that are under way, which count as activity and hold off a shutdown."""
 
 from dataclasses import dataclass
 
-from ..checkpoints.catalog import File
-from ..checkpoints.formats import stamp_of
-from .probe_server import ProbedProcess
+from ..checkpoints import storage
+from ..checkpoints.model import File, Stamp
+from ..probe.protocol.counters import Counter
+from .probed_process import ProbedProcess
 
 WHOLE = -1  # in place of a save's number, for a framework's save of many files
 _STALLED = 60.0  # seconds that a save may go without its file growing, and still be waited for
@@ -13,36 +14,52 @@ _BETWEEN_FILES = 0.3  # after a save, time for the rename or the next file that 
 
 @dataclass
 class _Save:
+    """This is one save that has not ended."""
+
     file: File | None  # None while it goes to a buffer
     moved_at: float
-    stamp: tuple[int, int] | None = None
+    stamp: Stamp | None = None
+
+
+@dataclass(frozen=True)
+class _LastSave:
+    """This says who ended a save last, and how far that process had trained."""
+
+    process: ProbedProcess
+    ended_at: float
+    backwards: int
 
 
 class OpenSaves:
+    """This knows which of an attempt's processes are saving, and whether their files still grow."""
+
     def __init__(self) -> None:
         self._saves: dict[tuple[ProbedProcess, int], _Save] = {}
-        self._last: tuple[ProbedProcess, float] | None = None
-        self._backwards = 0  # of that rank, at that moment
+        self._last: _LastSave | None = None
 
-    def begin(self, peer: ProbedProcess, number: int, file: File | None, now: float) -> None:
-        self._saves[peer, number] = _Save(file, now)
+    def begin(self, process: ProbedProcess, number: int, file: File | None, now: float) -> None:
+        self._saves[process, number] = _Save(file, now)
 
-    def end(self, peer: ProbedProcess, number: int, now: float) -> File | None:
-        self._last, self._backwards = (peer, now), peer.count("backwards")
-        if whole := self._saves.get((peer, WHOLE)):
+    def end(self, process: ProbedProcess, number: int, now: float) -> File | None:
+        self._last = _LastSave(process, now, process.count(Counter.BACKWARDS))
+        if whole := self._saves.get((process, WHOLE)):
             whole.moved_at = now
-        return self._saves.pop((peer, number), _Save(None, now)).file
+        save = self._saves.pop((process, number), None)
+        return save.file if save else None
 
     def activity(self) -> object:
-        """Changes whenever a save begins, ends or grows."""
-        return self._last and self._last[1], [stamp_of(save.file.path) for save in self._saves.values() if save.file]
+        """Return a value that changes whenever a save begins, ends or grows."""
+        stamps = [storage.stamp(save.file.path) for save in self._saves.values() if save.file]
+        return self._last and self._last.ended_at, stamps
 
     def worth_waiting_for(self, now: float) -> bool:
-        for (peer, _), save in self._saves.items():
-            if save.file and (stamp := stamp_of(save.file.path)) != save.stamp:
-                save.stamp, save.moved_at = stamp, now
-            if peer.gone_at is None and now < save.moved_at + _STALLED:
+        for (process, _), save in self._saves.items():
+            if save.file and (stamp := storage.stamp(save.file.path)) != save.stamp:
+                save.stamp = stamp
+                save.moved_at = now
+            if process.gone_at is None and now < save.moved_at + _STALLED:
                 return True
-        if self._last is None or self._last[0].count("backwards") != self._backwards:  # it has gone back to training
+        last = self._last
+        if last is None or last.process.count(Counter.BACKWARDS) != last.backwards:  # it has gone back to training
             return False
-        return self._last[0].gone_at is None and now < self._last[1] + _BETWEEN_FILES
+        return last.process.gone_at is None and now < last.ended_at + _BETWEEN_FILES

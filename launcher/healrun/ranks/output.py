@@ -43,11 +43,14 @@ class Output:
         for relay in self._relays:
             relay.resize()
 
-    def finish(self) -> bool:
-        """Ask the relays to end once they run dry. Returns whether they have."""
+    def finish(self) -> None:
+        """Ask the relays to end once they run dry."""
         for relay in self._relays:
             relay.finishing = True
-            relay.join(0.01)
+
+    def has_finished(self) -> bool:
+        for relay in self._relays:
+            relay.join(0.01)  # a thread's end wakes no event loop
         return not any(relay.is_alive() for relay in self._relays)
 
     @property

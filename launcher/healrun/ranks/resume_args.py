@@ -5,7 +5,9 @@ import os
 from healrun_policies import Script
 from healrun_policies.planning.options import find_resume_option
 
-from ..checkpoints.catalog import SavedCheckpoint
+from ..checkpoints import storage
+from ..checkpoints.model import Origin, SavedCheckpoint
+from ..probe.protocol.plan import AdapterResume
 from ..template import Template, substitute
 from .extra_args import ExtraArgs
 
@@ -13,10 +15,12 @@ GIVE_RESUME_ARG = 'say how the script resumes, as in --resume-arg "--resume {che
 
 
 class ResumeArgs:
+    """This tells each rank of an attempt to resume from the chosen checkpoint, in the way that its script takes."""
+
     def __init__(self, chosen: SavedCheckpoint | None, template: Template | None, script: Script) -> None:
         self.chosen = chosen
         # One that the script loaded of its own accord, it will load again from the same command.
-        self.expected = chosen is not None and chosen.origin != "loaded"
+        self.expected = chosen is not None and chosen.origin is not Origin.LOADED
         self.template, self._script = template, script
         self._option = None if template else find_resume_option(script.options)
 
@@ -24,13 +28,12 @@ class ResumeArgs:
         if not (self.chosen and self.expected):
             return ExtraArgs()
         path = self.chosen.path_for(rank)
-        folder = path if os.path.isdir(path) else os.path.dirname(path)
+        folder = path if storage.is_folder(path) else os.path.dirname(path)
         values = {"checkpoint": path, "folder": folder, "name": os.path.basename(path)}
         if self.template:
             return ExtraArgs(*self.template.fill(values, self._script.options))
-        if self.chosen.framework.get("by"):
-            facts = self.chosen.framework
-            return ExtraArgs(for_adapters={"adapter_resume": {"path": path, "by": facts["by"], "loop": facts["loop"]}})
+        if (framework := self.chosen.framework) and framework.by:
+            return ExtraArgs(adapter_resume=AdapterResume(path=path, by=framework.by, loop=framework.loop))
         if self._option:
             return ExtraArgs(options={self._option.option.dest: substitute(self._option.value, values)})
         return ExtraArgs()

@@ -1,69 +1,77 @@
-"""Notices when a restart would not be the same experiment: the code has changed, or the output goes elsewhere."""
+"""Notices when a restart would not be the same experiment, because the user's code or configuration has changed."""
 
 import contextlib
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from healrun_policies import Script
 
-from ..checkpoints.formats import stamp_of
-from ..system.text import short
-from .messages import Message
+from ..system.files import stamp_of
 
 _LARGEST_SOURCE = 4 << 20  # a larger .json is data
 _MOST_SOURCES = 2000
+_MOST_OUTPUTS = 20_000
+_CODE = (".py", ".sh")
+_UNKNOWN = "unknown"  # in place of the digest of a file that was edited before we could read it
 
 
 def kept_facts(script: Script) -> dict[str, Any]:
-    """What each rank's successor must use again, such as its wandb run and Hydra's folder."""
+    """Return what each rank's successor must use again, such as its wandb run and Hydra's folder."""
     return {name: value for name, value in script.facts.items() if name.startswith("keep:") and value}
 
 
 class Sources:
-    def __init__(self, command: Iterable[str], warn: Callable[[str], None]) -> None:
-        self._warn, self._began = warn, time.time()
-        self._sources: dict[str, str | None] = {}
-        self._outputs: set[str] = set()
-        self._folders: dict[str, int] = {}  # by the attempt that made each
-        self._note(os.path.realpath(word) for word in command if word.endswith((".py", ".sh", ".yaml", ".yml")))
+    """This keeps a digest of each of the user's files that the job has read, as it was when the job began."""
 
-    def on_message(self, message: Message, attempt: int) -> None:
-        match message["kind"]:
-            case "sources":
-                self._note(message["paths"])
-            case "wrote":
-                self._outputs.add(message["path"])
-            case "folder":
-                self._made(message["path"], attempt)
+    def __init__(self, began: float) -> None:
+        self.began = began  # by the clock that stamps files
+        self._own_folders = [os.path.join(os.path.realpath(os.curdir), "")]
+        self._digests: dict[str, str | None] = {}
+        self._last_seen: dict[str, str | None] = {}
+        self._outputs: set[str] = set()
+
+    def note_command(self, words: Iterable[str]) -> None:
+        named = [os.path.realpath(word) for word in words if word.endswith((*_CODE, ".yaml", ".yml"))]
+        self._own_folders += [os.path.join(os.path.dirname(path), "") for path in named]
+        self.note_read(named, self.began)
+
+    def note_read(self, paths: Iterable[str], since: float) -> None:
+        """The user's code counts as edited if it was modified after `since`. Data that is new is the job's output."""
+        for path in paths:
+            if path in self._digests or len(self._digests) >= _MOST_SOURCES:
+                continue
+            with contextlib.suppress(OSError):
+                digest = _digest(path)
+                modified = os.path.getmtime(path)
+                if path.endswith(_CODE):
+                    edited = since < modified <= time.time() and self._is_in_own_folder(path)
+                    self._digests[path] = _UNKNOWN if edited else digest
+                elif modified <= self.began:
+                    self._digests[path] = digest
+
+    def note_written(self, path: str) -> None:
+        if path in self._digests or len(self._outputs) < _MOST_OUTPUTS:
+            self._outputs.add(path)
 
     def changed(self) -> list[str]:
-        """The files that differ from when the job began, or from when this was last asked."""
-        now = {path: _digest(path) for path in self._sources if path not in self._outputs}
-        changed = sorted(path for path, digest in now.items() if digest != self._sources[path])
-        self._sources.update(now)
-        return changed
+        """Return the files that differ from when the job began, or from when changes were last accepted."""
+        self._last_seen = {path: _digest(path) for path in self._digests if path not in self._outputs}
+        return sorted(path for path, digest in self._last_seen.items() if digest != self._digests[path])
+
+    def accept_changes(self) -> None:
+        """The job goes on with the files as `changed` last saw them."""
+        self._digests.update(self._last_seen)
 
     def stamps(self) -> dict[str, object]:
-        """Each changes when its file does, and costs no reading."""
-        return {path: stamp_of(path) for path in self._sources if path not in self._outputs}
+        """Return for each file a value that changes when it does, and costs no reading."""
+        return {path: stamp_of(path) for path in self._digests if path not in self._outputs}
 
-    def _note(self, paths: Iterable[str]) -> None:
-        for path in paths:
-            with contextlib.suppress(OSError):
-                # What was written after the job began is its own output, unless it is code.
-                theirs = os.path.getmtime(path) <= self._began or path.endswith(".py")
-                if theirs and path not in self._sources and len(self._sources) < _MOST_SOURCES:
-                    self._sources[path] = _digest(path)
-
-    def _made(self, path: str, attempt: int) -> None:
-        parent = os.path.dirname(path)
-        before = [old for old, made_in in self._folders.items() if made_in < attempt and os.path.dirname(old) == parent]
-        if before and path not in self._folders:
-            self._warn(f"the restarted script writes to a new folder, {short(path)}, beside {short(before[0])}")
-        self._folders.setdefault(path, attempt)
+    def _is_in_own_folder(self, path: str) -> bool:
+        """Code in other places, or in a hidden folder, may be from a cache that another node has just filled."""
+        return any(path.startswith(folder) and "/." not in path[len(folder) - 1 :] for folder in self._own_folders)
 
 
 def _digest(path: str) -> str | None:

@@ -6,41 +6,30 @@ import os
 import socket
 import subprocess
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
 
-from ..probe.lifecycle.standby import VARIABLE
+from ..probe.protocol.messages import Imports, ImportsEnd
+from ..probe.protocol.plan import RankPlan
+from ..probe.protocol.process import STANDBY_VARIABLE
 from ..system.console import Console
 from ..system.event_loop import EventLoop
 from ..system.processes import Processes, descendants
-from .logs import Routes
-from .messages import Message
+from .command import RankCommand
 from .output import Output
-from .probe_server import ProbedProcess
 
 _MOST_STARTS = 4  # for one rank in one attempt
 _EXPECTED_SIZE = 400 << 20
 
 
-@dataclass(frozen=True)
-class RankCommand:
-    """How to start a rank. A standby can become one whose recipe has the same setting."""
-
-    setting: object  # all that a library could read while it is imported
-    command: Sequence[str]
-    args: Sequence[str]
-    env: Mapping[str, str]
-    routes: Routes
-    cpus: Collection[int]
-    ignored: Collection[int]
-
-
 @dataclass
-class _Imports:
-    setting: object = None
+class _ImportList:
+    """This is what a rank has imported, and the conditions under which its successor would import the same."""
+
+    import_settings: object
     wanted: list[Any] = field(default_factory=list)
     barred: list[str] = field(default_factory=list)
     sources: Mapping[str, object] = field(default_factory=dict)  # the state of the user's files
@@ -49,7 +38,9 @@ class _Imports:
 
 @dataclass
 class Standby:
-    recipe: RankCommand
+    """This is an interpreter that waits to become a rank."""
+
+    command: RankCommand
     process: "subprocess.Popen[bytes]"
     line: socket.socket
     output: Output
@@ -57,119 +48,134 @@ class Standby:
 
 
 class Standbys:
+    """This starts a standby for each rank while the job trains, and turns it into that rank at the next attempt."""
+
     def __init__(
         self, loop: EventLoop, processes: Processes, console: Console, on: bool, write: Callable[..., None]
     ) -> None:
-        self.on = on
-        self._loop, self._processes, self._console, self._write = loop, processes, console, write
-        self._imports: dict[int, _Imports] = {}  # these three by slot
+        self._on = on
+        self._loop = loop
+        self._processes = processes
+        self._console = console
+        self._write = write
+        self._commands: Sequence[RankCommand] = ()  # these four by slot
+        self._imports: dict[int, _ImportList] = {}
         self._waiting: dict[int, Standby] = {}
-        self._starts: dict[int, int] = {}
+        self._starts_left: dict[int, int] = {}
         self._room = 0
 
     @property
     def pids(self) -> list[int]:
         return [standby.process.pid for standby in self._waiting.values()]
 
-    def needs_imports(self, slot: int, setting: object) -> bool:
-        """Whether a rank that starts cold is to note what it imports."""
-        known = self._imports.get(slot)
-        if not known or known.setting != setting or known.main is None:
-            self._imports[slot] = _Imports(setting)
-        return self.on and self._imports[slot].main is None
+    # As an attempt begins.
 
-    def mind_edits(self, sources: Mapping[str, object]) -> None:
+    def drop_outdated(self, sources: Mapping[str, object]) -> None:
         """After an edit, the script may import other things, or under another environment."""
         for slot, imports in list(self._imports.items()):
             if any(sources.get(path, stamp) != stamp for path, stamp in imports.sources.items()):
                 self._kill(slot)
                 del self._imports[slot]
 
-    def on_message(self, peer: ProbedProcess, message: Message, sources: Callable[[], Mapping[str, object]]) -> None:
-        imports = self._imports.get(peer.slot)
-        if imports and imports.main is None and message["kind"] == "imports":
-            imports.wanted += message["wanted"]
-            imports.barred += message["barred"]
-        elif imports and message["kind"] == "imports_end" and message["count"] == len(imports.wanted):
-            imports.main, imports.sources = message["main"], sources()
-
-    def start_missing(self, recipes: Callable[[], Mapping[int, RankCommand]]) -> None:
-        """Starts those that are missing, a few at a time."""
-        loading = sum(not standby.ready for standby in self._waiting.values())
-        missing = [s for s, imports in self._imports.items() if imports.main is not None and s not in self._waiting]
-        missing = [slot for slot in missing if self._starts.get(slot, _MOST_STARTS) < _MOST_STARTS]
-        missing = missing[: max(0, max(2, len(os.sched_getaffinity(0)) // 4) - loading)]
-        if not (self.on and missing and self._room >= 2 * _EXPECTED_SIZE * len(missing)):
-            return
-        known = recipes()
-        for slot in missing:
-            self._starts[slot] += 1
-            with contextlib.suppress(OSError, KeyError):
-                self._start(slot, known[slot], self._imports[slot])
-
-    def mind_memory(self, room: int) -> bool:
-        """`room` is what the job could still take with no danger. Returns whether standbys were given up for it."""
-        self._room = room
-        if room >= 0 or not self._waiting:
-            return False
-        self.on = False
-        self.close()
-        self._write("standbys", ready=0, reason="the job needs their memory")
-        return True
-
-    def activate(self, slot: int, recipe: RankCommand) -> Standby | None:
-        """Turns the slot's standby into its rank, if it is ready and fits."""
-        self._starts[slot] = 0
-        standby = self._waiting.get(slot)
-        if not standby or not standby.ready or standby.recipe.setting != recipe.setting or not self._is_alive(standby):
-            self._kill(slot)
+    def activate(self, command: RankCommand) -> Standby | None:
+        """Turn the slot's standby into its rank, if it is ready and fits."""
+        standby = self._waiting.get(command.slot)
+        fits = standby and standby.ready and standby.command.import_settings == command.import_settings
+        if not (standby and fits and self._is_alive(standby)):
+            self._kill(command.slot)
             return None
-        before = standby.recipe.env
-        env = {
-            name: recipe.env.get(name) for name in {*before, *recipe.env} if before.get(name) != recipe.env.get(name)
-        }
-        call = {"replace": len(standby.recipe.args), "args": list(recipe.args), "env": env}
+        before = standby.command.env
+        after = command.env
+        env = {name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)}
+        call = {"replace": len(standby.command.args), "args": list(command.args), "env": env}
         try:
-            _stand_down(descendants([standby.process.pid]), False)
+            _set_priority(descendants([standby.process.pid]), low=False)
             standby.line.sendall(json.dumps(call).encode() + b"\n", socket.MSG_NOSIGNAL)
         except (OSError, psutil.Error):
-            self._kill(slot)
+            self._kill(command.slot)
             return None
-        self._hang_up(self._waiting.pop(slot))
+        self._hang_up(self._waiting.pop(command.slot))
         return standby
 
+    def needs_imports(self, command: RankCommand) -> bool:
+        """Tell whether a rank that starts cold is to list what it imports."""
+        known = self._imports.get(command.slot)
+        if not known or known.import_settings != command.import_settings or known.main is None:
+            self._imports[command.slot] = _ImportList(command.import_settings)
+        return self._on and self._imports[command.slot].main is None
+
+    def expect(self, commands: Sequence[RankCommand]) -> None:
+        """The ranks have been started with these commands, which their next standbys are to have too."""
+        self.close()
+        self._commands = commands
+        self._starts_left = {command.slot: _MOST_STARTS for command in commands}
+
+    # While it runs.
+
+    def note_imports(self, slot: int, message: Imports) -> None:
+        if (imports := self._imports.get(slot)) and imports.main is None:
+            imports.wanted += message.wanted
+            imports.barred += message.barred
+
+    def note_end_of_imports(self, slot: int, message: ImportsEnd, sources: Mapping[str, object]) -> None:
+        if (imports := self._imports.get(slot)) and message.total == len(imports.wanted):
+            imports.main = message.main
+            imports.sources = sources
+
+    def note_room(self, room: int) -> None:
+        """`room` is the memory that the job could still take with no danger."""
+        self._room = room
+
+    def start_missing(self) -> None:
+        """Start a few at a time, so that they do not slow the ranks."""
+        loading = sum(not standby.ready for standby in self._waiting.values())
+        missing = [s for s, imports in self._imports.items() if imports.main is not None and s not in self._waiting]
+        missing = [slot for slot in missing if self._starts_left.get(slot)]
+        missing = missing[: max(0, max(2, len(os.sched_getaffinity(0)) // 4) - loading)]
+        if not self._on or self._room < 2 * _EXPECTED_SIZE * len(missing):
+            return
+        for slot in missing:
+            self._starts_left[slot] -= 1
+            with contextlib.suppress(OSError):
+                self._start(self._commands[slot], self._imports[slot])
+
+    def give_up_memory(self) -> bool:
+        """End the standbys for good, and wait until their memory is free. Return whether there were any."""
+        self._room = -1
+        if not (pids := self.pids):
+            return False
+        self._on = False
+        self.close()
+        self._write("standbys", ready=0, reason="the job needs their memory")
+        self._loop.run_until(lambda: not any(map(self._processes.is_unmanaged, pids)), 1)
+        return True
+
     def close(self) -> None:
-        """Ends those that are left."""
         for slot in list(self._waiting):
             self._kill(slot)
 
-    def _start(self, slot: int, recipe: RankCommand, imports: _Imports) -> None:
+    def _start(self, like: RankCommand, imports: _ImportList) -> None:
+        command = replace(like, plan=RankPlan(at_import=like.plan["at_import"], late=None))
         ours, theirs = socket.socketpair()
-        output = Output(self._console, recipe.routes)
+        output = Output(self._console, command.routes)
         try:
-            process = self._processes.spawn(
-                [*recipe.command, *recipe.args],
-                {**recipe.env, VARIABLE: str(theirs.fileno())},
-                output.stdout,
-                output.stderr,
-                recipe.cpus,
-                recipe.ignored,
-                line=theirs.fileno(),
-            )
+            process = spawn(self._processes, command, output, line=theirs.fileno())
         except OSError:
             ours.close()
             output.discard()
             raise
         finally:
             theirs.close()
-        standby = self._waiting[slot] = Standby(recipe, process, ours, output)
-        self._loop.watch(ours, lambda: self._receive(slot, standby))
+        standby = Standby(command, process, ours, output)
+        self._waiting[command.slot] = standby
+        self._loop.watch(ours, lambda: self._receive(standby))
         work = json.dumps({"wanted": imports.wanted, "barred": imports.barred, "main": imports.main}).encode()
         threading.Thread(target=_send, args=(ours, work + b"\n"), daemon=True).start()  # it is more than a socket holds
         with contextlib.suppress(psutil.Error):
-            _stand_down([process.pid], True)
+            _set_priority([process.pid], low=True)
 
-    def _receive(self, slot: int, standby: Standby) -> None:
+    def _receive(self, standby: Standby) -> None:
+        slot = standby.command.slot
         try:
             failed_at = json.loads(standby.line.recv(1000))["failed_at"]
         except (OSError, ValueError):  # it has died
@@ -185,8 +191,8 @@ class Standbys:
     def _is_alive(self, standby: Standby) -> bool:
         self._processes.reap()
         with contextlib.suppress(psutil.Error):
-            held = self._processes.is_unmanaged(standby.process.pid)
-            return held and psutil.Process(standby.process.pid).status() != psutil.STATUS_STOPPED
+            unreaped = self._processes.is_unmanaged(standby.process.pid)
+            return unreaped and psutil.Process(standby.process.pid).status() != psutil.STATUS_STOPPED
         return False
 
     def _kill(self, slot: int) -> None:
@@ -200,21 +206,30 @@ class Standbys:
         standby.line.close()
 
 
+def spawn(
+    processes: Processes, command: RankCommand, output: Output, line: int | None = None
+) -> "subprocess.Popen[bytes]":
+    """Start a rank; or a standby, if it is given a line on which to wait."""
+    env = command.env if line is None else {**command.env, STANDBY_VARIABLE: str(line)}
+    words = [*command.program, *command.args]
+    return processes.spawn(words, env, output.stdout, output.stderr, command.cpus, command.ignored_signals, line)
+
+
 def _send(line: socket.socket, data: bytes) -> None:
     with contextlib.suppress(OSError):
         line.sendall(data, socket.MSG_NOSIGNAL)
 
 
-def _stand_down(family: list[int], down: bool) -> None:
+def _set_priority(family: list[int], low: bool) -> None:
     """A standby yields the CPU to ranks, and is the kernel's first choice when memory runs out.
 
     Unlike nice, both can be undone without root.
     """
     with open("/proc/self/oom_score_adj") as ours:
-        score = "1000" if down else ours.read()
+        score = "1000" if low else ours.read()
     for process in map(psutil.Process, family):
         with contextlib.suppress(OSError), open(f"/proc/{process.pid}/oom_score_adj", "w") as theirs:
             theirs.write(score)
         for thread in process.threads() if os.sched_getscheduler(0) == os.SCHED_OTHER else ():
             with contextlib.suppress(OSError):
-                os.sched_setscheduler(thread.id, os.SCHED_BATCH if down else os.SCHED_OTHER, os.sched_param(0))
+                os.sched_setscheduler(thread.id, os.SCHED_BATCH if low else os.SCHED_OTHER, os.sched_param(0))

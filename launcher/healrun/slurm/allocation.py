@@ -4,9 +4,10 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ..system.event_loop import MakeCall, Result, call_directly
 from ..system.network import check_port
 from . import commands
 from .commands import SlurmError
@@ -25,6 +26,11 @@ class AllocationEnd:
     requeued: bool = False  # by SLURM itself
     overdue: bool = False  # SIGKILL is seconds away
 
+    @property
+    def has_successor(self) -> bool:
+        """Tell whether the job is to go on in another allocation."""
+        return self.wants_requeue or self.requeued
+
 
 def end_of(job: Mapping[str, str], restarts: int) -> AllocationEnd | None:
     """From the fields of `scontrol show job`. None if SLURM is not ending the job."""
@@ -40,11 +46,14 @@ def end_of(job: Mapping[str, str], restarts: int) -> AllocationEnd | None:
 
 
 class Allocation:
-    def __init__(self, env: Mapping[str, str], shutdown_timeout: float) -> None:
+    """This asks SLURM about the allocation that the job runs in, and has the job requeued."""
+
+    def __init__(self, env: Mapping[str, str], shutdown_timeout: float, make_call: MakeCall = call_directly) -> None:
         self.id, self.restarts = env["SLURM_JOB_ID"], int(env.get("SLURM_RESTART_COUNT") or 0)
         if "SLURM_ARRAY_TASK_ID" in env:  # one task's own id is also the whole array's
             self.id = f"{env.get('SLURM_ARRAY_JOB_ID', self.id)}_{env['SLURM_ARRAY_TASK_ID']}"
         self._grace = shutdown_timeout
+        self._make_call = make_call
         self._job: dict[str, str] = {}
         self._watching = self._requeued = False
 
@@ -61,14 +70,14 @@ class Allocation:
             start, end = self._time("StartTime"), self._time("EndTime")
             return not self.why_not_requeued() and time.time() > end - min(self._grace + 10, (end - start) / 10)
 
-        return due() and self._ask() and due()
+        return due() and self.refresh() and due()
 
     def was_warned(self) -> bool:
         """Whether a USR1 or USR2 that has come was SLURM's warning."""
-        return self._ask() and time.time() > self._time("EndTime") - _WARNING_REACH
+        return self.refresh() and time.time() > self._time("EndTime") - _WARNING_REACH
 
-    def fate(self) -> AllocationEnd | None:
-        return end_of(self._job, self.restarts) if self._ask() else None
+    def end(self) -> AllocationEnd | None:
+        return end_of(self._job, self.restarts) if self.refresh() else None
 
     def why_not_requeued(self) -> str | None:
         if not self._job:
@@ -84,22 +93,24 @@ class Allocation:
         exclude: list[str] = []
         with contextlib.suppress(SlurmError):
             exclude = self._excludable(blamed)
-        if not ((fate := self.fate()) and fate.requeued):
-            commands.call("scontrol", "requeue", self.id)
+        if not ((end := self.end()) and end.requeued):
+            self._wait_for(commands.call, "scontrol", "requeue", self.id)
         self._requeued = True
         with contextlib.suppress(SlurmError):
             if exclude:  # possible only now that it is no longer running
                 listed = ",".join(filter(None, (self._job.get("ExcNodeList"), *exclude)))
-                commands.call("scontrol", "update", f"JobId={self.id}", f"ExcNodeList={listed}")
+                self._wait_for(commands.call, "scontrol", "update", f"JobId={self.id}", f"ExcNodeList={listed}")
                 return exclude
         return []
 
     def is_unnoticed_loss(self, node: str) -> bool:
         """Whether the node is dead, and SLURM has yet to find that out."""
         try:
-            fields = commands.parse_job("\n" + commands.call("scontrol", "show", "node", node))
-            port = fields.get("Port") or commands.setting("SlurmdPort")
-            return "DOWN" not in fields["State"] and check_port(fields["NodeAddr"], int(port)) is not None
+            fields = commands.parse_job("\n" + self._wait_for(commands.call, "scontrol", "show", "node", node))
+            port = fields.get("Port") or self._wait_for(commands.setting, "SlurmdPort")
+            return (
+                "DOWN" not in fields["State"] and self._wait_for(check_port, fields["NodeAddr"], int(port)) is not None
+            )
         except (SlurmError, KeyError, ValueError):
             return False
 
@@ -116,31 +127,38 @@ class Allocation:
         """None, if the job could then never start."""
         if not blamed:
             return []
-        listed = commands.call("sinfo", "-hN", "-o", "%N %G %f", "-p", self._job.get("Partition", ""))
+        listed = self._wait_for(commands.call, "sinfo", "-hN", "-o", "%N %G %f", "-p", self._job.get("Partition", ""))
         kinds = dict(line.partition(" ")[::2] for line in listed.splitlines())  # each node's GPUs and features
         nodes = {node for node, kind in kinds.items() if kind in map(kinds.get, blamed)}
-        nodes -= set(commands.hostnames(self._job.get("ExcNodeList", "")))
-        required = commands.hostnames(self._job.get("ReqNodeList", ""))
+        nodes -= set(self._wait_for(commands.hostnames, self._job.get("ExcNodeList", "")))
+        required = self._wait_for(commands.hostnames, self._job.get("ReqNodeList", ""))
         exclude = [node for node in blamed if node in nodes and node not in required]
         needed = int(self._job.get("NumNodes", "1").partition("-")[0])
         return exclude if len(nodes) - len(exclude) >= needed else []
 
     def _time(self, field: str) -> float:
         text = self._job.get(field, "")
-        return float(text) if text.isdigit() else 1e18 * (field == "EndTime")
+        return float(text) if text.isdigit() else 1e18 if field == "EndTime" else 0
 
-    def _ask(self) -> bool:
+    def refresh(self) -> bool:
+        """Ask SLURM about the job again, and return whether it answered."""
         try:
-            self._job = commands.show(self.id) or self._job
+            self._job = self._wait_for(commands.show, self.id) or self._job
         except SlurmError:
             return False
         return True
 
+    def _wait_for(self, function: Callable[..., Result], *args: object) -> Result:
+        """A busy controller may take half a minute to answer, and the event loop must go on meanwhile."""
+        result: Result = self._make_call(lambda: function(*args))
+        return result
+
     def _keep_asking(self) -> None:
         while True:
-            self._ask()
+            with contextlib.suppress(SlurmError):
+                self._job = commands.show(self.id) or self._job
             time.sleep(_SECONDS_BETWEEN_QUERIES)
 
 
-def current(shutdown_timeout: float) -> Allocation | None:
-    return Allocation(os.environ, shutdown_timeout) if os.environ.get("SLURM_JOB_ID", "").isdigit() else None
+def current_allocation(shutdown_timeout: float, make_call: MakeCall) -> Allocation | None:
+    return Allocation(os.environ, shutdown_timeout, make_call) if os.environ.get("SLURM_JOB_ID", "").isdigit() else None

@@ -10,6 +10,8 @@ _NO_LIMIT = 1 << 60
 
 @dataclass(frozen=True)
 class MemoryLimit:
+    """This is one limit on the job's memory, and how much of it is used now."""
+
     name: str
     limit: int
     used: int  # by everything under the limit, leaving out page cache that the kernel can drop
@@ -20,24 +22,26 @@ class MemoryLimit:
 
 
 class MemoryLimits:
+    """This reads the limits from the kernel's files, and how often the kernel has killed for them."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         self._proc = root / "proc"
         self._groups = _memory_cgroups(root)
 
-    def gauges(self) -> list[MemoryLimit]:
+    def read(self) -> list[MemoryLimit]:
         host = _table(self._proc / "meminfo")
         swap = host.get("SwapFree", 0) << 10
-        gauges = []
+        limits = []
         if "MemAvailable" in host:
             used = (host["MemTotal"] - host["MemAvailable"]) << 10
-            gauges.append(MemoryLimit("the host's memory", (host["MemTotal"] << 10) + swap, used))
+            limits.append(MemoryLimit("the host's memory", (host["MemTotal"] << 10) + swap, used))
         for group in self._groups:
             limit = _number(group / "memory.max") or _number(group / "memory.limit_in_bytes")
             if limit and limit < _NO_LIMIT:
                 stat = _table(group / "memory.stat")
                 used = sum(stat.get(name, 0) for name in ("anon", "shmem", "total_rss", "total_shmem"))
-                gauges.append(MemoryLimit("its cgroup's limit", limit + min(swap, _swap_left(group, limit)), used))
-        return gauges
+                limits.append(MemoryLimit("its cgroup's limit", limit + min(swap, _swap_left(group, limit)), used))
+        return limits
 
     def oom_kills(self) -> int:
         """A count that rises when the kernel kills for memory: in our cgroup if it says, else on the host."""

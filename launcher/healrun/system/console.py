@@ -24,6 +24,8 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 class Console:
+    """The console keeps the ranks' output and healrun's own lines from breaking into each other."""
+
     def __init__(self) -> None:
         self.merged = os.path.sameopenfile(STDOUT, STDERR)
         shared = threading.Lock()
@@ -57,3 +59,10 @@ class Console:
                 item.set()
             elif item:
                 self.write(STDERR, ("\n" * self._mid_line + printable(item)).encode(encoding, "backslashreplace"))
+
+
+def occupy_standard_streams() -> None:
+    """If one was closed, the next file opened would take its number and get the ranks' output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

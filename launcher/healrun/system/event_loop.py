@@ -5,16 +5,21 @@ import contextlib
 import os
 import selectors
 import signal
+import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+MakeCall = Callable[[Callable[[], Any]], Any]  # makes a call that blocks, as `in_thread` does
 _TICK = 0.5  # conditions that no event announces are looked at this often
 
 
 class EventLoop:
+    """The loop calls a handler for each readable file, each signal and each result from a thread."""
+
     def __init__(self, on_fault: Callable[[str], None]) -> None:
         self._on_fault = on_fault
         self._selector = selectors.DefaultSelector()
@@ -33,22 +38,38 @@ class EventLoop:
         signal.signal(number, lambda *_: self.call_soon(handler))
 
     def call_soon(self, call: Callable[[], None]) -> None:
-        """Safe from any thread, and from a signal handler."""
+        """Have the loop make this call. That is safe from any thread, and from a signal handler."""
         self._calls.append(call)
         with contextlib.suppress(BlockingIOError):
             os.write(self._wake_writer, b"\0")
 
-    def run_until(
-        self, done: Callable[[], object], seconds: float = float("inf"), tick: float | Callable[[], float] = _TICK
-    ) -> bool:
+    def run_until(self, done: Callable[[], object], seconds: float = float("inf"), tick: float = _TICK) -> bool:
+        """Handle events until `done`, which must only read. Return False if the time runs out first."""
         deadline = time.monotonic() + seconds
-        self._turn(0)
+        self.wait(0)
         while not done():
             left = deadline - time.monotonic()
             if left <= 0:
                 return False
-            self._turn(min(left, tick() if callable(tick) else tick))
+            self.wait(min(left, tick))
         return True
+
+    def in_thread(self, call: Callable[[], Result], give_up: Callable[[], object] = lambda: False) -> Result:
+        """Make a call that blocks, and handle events meanwhile. Raise InterruptedError on giving up."""
+        future: Future[Result] = Future()
+
+        def work() -> None:
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+            self.call_soon(lambda: None)
+
+        threading.Thread(target=work, daemon=True).start()
+        self.run_until(lambda: future.done() or give_up())
+        if not future.done():
+            raise InterruptedError
+        return future.result()
 
     def guard(self, call: Callable[[], Result]) -> Result | None:
         """A bug of ours in watching the job is reported, and must not be what ends it."""
@@ -60,7 +81,8 @@ class EventLoop:
             self._on_fault(f"a bug in healrun ({type(error).__name__} at {where}) may hide a failure; the job goes on")
             return None
 
-    def _turn(self, seconds: float) -> None:
+    def wait(self, seconds: float) -> None:
+        """Wait for events for at most so long, and handle those that have come."""
         for key, _ in self._selector.select(seconds):
             if self._selector.get_map().get(key.fd) is key:  # an earlier handler may have closed it
                 self.guard(key.data)
@@ -70,3 +92,8 @@ class EventLoop:
             os.read(self._wake_reader, 65536)
         while self._calls:
             self.guard(self._calls.popleft())
+
+
+def call_directly(call: Callable[[], Result]) -> Result:
+    """This is the MakeCall of a command that has no job to look after."""
+    return call()

@@ -35,3 +35,12 @@ def write_atomically(path: Path, text: str, sync: bool = False) -> None:
         with contextlib.suppress(OSError):
             os.unlink(partial)
         raise
+
+
+def stamp_of(path: str) -> tuple[int, int] | None:
+    """Return the size and mtime, one of which changes when the file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from .event_loop import MakeCall, call_directly
+
 _SECONDS_TO_ANSWER = 180  # importing torch from a cold network disk is slow
 
 
@@ -20,19 +22,28 @@ def for_ranks(named: str | None, env: Mapping[str, str]) -> str:
     return env.get("PYTHON_EXEC") or on_path or sys.executable
 
 
-def ask(python: str, program: str, *args: str, env: Mapping[str, str | None] | None = None) -> Any:
-    """The value that `program` leaves in `answer`, or None if it fails."""
+def ask(
+    python: str,
+    program: str,
+    *args: str,
+    env: Mapping[str, str | None] | None = None,
+    make_call: MakeCall = call_directly,
+) -> Any:
+    """Return the value that `program` leaves in `answer`, or None if it fails or is interrupted."""
     source = f"import json, sys\n{program}\nprint('\\n' + json.dumps(answer))"
     try:
-        done = subprocess.run(
+        child = subprocess.Popen(
             [python, "-c", source, *args],
             env={name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None},
-            capture_output=True,
             stdin=subprocess.DEVNULL,
-            timeout=_SECONDS_TO_ANSWER,
-            check=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
         )
-        return json.loads(done.stdout.splitlines()[-1])
+        try:
+            output, _ = make_call(lambda: child.communicate(timeout=_SECONDS_TO_ANSWER))
+        finally:
+            child.kill()
+        return None if child.returncode else json.loads(output.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         return None
 
@@ -65,12 +76,12 @@ answer = devices.device_count() if devices.is_available() else 0
     return int(ask(python, program, kind) or 0)
 
 
-def cpus_near_gpus(python: str, mode: str, count: int) -> list[list[int]] | None:
+def cpus_near_gpus(python: str, mode: str, count: int, make_call: MakeCall) -> list[list[int]] | None:
     program = """
 from torch.numa import binding
 options = binding.NumaOptions(affinity_mode=binding.AffinityMode(sys.argv[1]))
 find = binding._get_validated_logical_cpus_to_bind_to
 answer = [sorted(find(gpu_index=index, numa_options=options)) for index in range(int(sys.argv[2]))]
 """
-    cpus: list[list[int]] | None = ask(python, program, mode, str(count))
+    cpus: list[list[int]] | None = ask(python, program, mode, str(count), make_call=make_call)
     return cpus

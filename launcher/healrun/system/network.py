@@ -1,21 +1,31 @@
-"""Tells whether something listens on a port."""
+"""Tells whether something listens on a port, and if not, why."""
 
 import socket
+from typing import NamedTuple
 
-REFUSED = "refuses the connection"
 _SECONDS_TO_ANSWER = 3.0
 
 
-def check_port(host: str, port: int) -> str | None:
-    """What is wrong, to follow the address. Only REFUSED proves that nothing listens there."""
+class PortProblem(NamedTuple):
+    """This says why a port could not be reached."""
+
+    text: str  # to follow the address
+    refused: bool = False  # only this proves that nothing listens there
+
+
+def check_port(host: str, port: int) -> PortProblem | None:
     try:
         socket.create_connection((host, port), _SECONDS_TO_ANSWER).close()
     except (socket.gaierror, UnicodeError):
-        return "has a name that does not resolve"
+        return PortProblem("has a name that does not resolve")
     except ConnectionRefusedError:
-        return REFUSED
+        return PortProblem("refuses the connection", refused=True)
     except TimeoutError:
-        return "does not answer, as with a firewall or the wrong interface"
+        return PortProblem("does not answer, as with a firewall or the wrong interface")
     except OSError as error:
-        return f"cannot be reached ({error.strerror}), as with the wrong interface"
+        return PortProblem(f"cannot be reached ({error.strerror}), as with the wrong interface")
     return None
+
+
+def is_refusal(problem: PortProblem | None) -> bool:
+    return problem is not None and problem.refused

@@ -41,9 +41,15 @@ class Child:
 
 
 class Processes:
+    """This starts and reaps the job's processes, and finds all their descendants.
+
+    A process that is unmanaged is no part of an attempt: a standby, a helper of ours, or a child that we inherited.
+    """
+
     def __init__(self, loop: EventLoop, word: str) -> None:
         """`word` is in the environment of each of the job's processes, and of no other."""
         self.children: list[Child] = []
+        self._loop = loop
         # Our own helpers, and children left to us by a shell that execs us, such as the tee in `> >(tee log)`.
         self._unmanaged = {child.pid for child in psutil.Process().children(recursive=True)}
         # We hold three descriptors for each loader worker. Ranks get the limit that we were given.
@@ -73,7 +79,7 @@ class Processes:
         ignored: Collection[int] = (),
         line: int | None = None,
     ) -> "subprocess.Popen[bytes]":
-        """The process is held apart from the attempt until it is adopted. `line` is a descriptor that it gets."""
+        """The process is unmanaged until it is adopted. `line` is a descriptor that it gets."""
         supervisor = os.getpid()
 
         def prepare() -> None:
@@ -105,9 +111,6 @@ class Processes:
         if self.is_unmanaged(process.pid):
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(1)
-                self._unmanaged.discard(process.pid)
         process.returncode = -signal.SIGKILL  # or Python would wait for it again, when its id may be another's
 
     def adopt(self, process: "subprocess.Popen[bytes]") -> None:
@@ -141,8 +144,7 @@ class Processes:
     def close(self) -> None:
         assert self._cleanup.stdin
         self._cleanup.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._cleanup.wait(15)
+        self._loop.run_until(lambda: self._cleanup.poll() is not None, 15)
 
     def _tell_cleanup(self, **news: object) -> None:
         assert self._cleanup.stdin
@@ -162,7 +164,7 @@ def descendants(
 
 
 def _lister() -> Callable[[int], list[int]]:
-    return _children_by_file if _KERNEL_LISTS_CHILDREN else _children_by_census()
+    return _children_by_file if _KERNEL_LISTS_CHILDREN else _children_by_scan()
 
 
 def _children_by_file(pid: int) -> list[int]:
@@ -174,7 +176,7 @@ def _children_by_file(pid: int) -> list[int]:
     return list(filter(_lives, children))
 
 
-def _children_by_census() -> Callable[[int], list[int]]:
+def _children_by_scan() -> Callable[[int], list[int]]:
     """Reads every process of the machine, which takes long where there are thousands."""
     below: dict[int, list[int]] = {}
     for pid in filter(_lives, psutil.pids()):

@@ -13,17 +13,22 @@ _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal
 
 
 class Target(Protocol):
+    """A target stands for the running ranks, to which signals that do not stop the job are passed on."""
+
     def forward(self, number: signal.Signals) -> None: ...
     def signal_all(self, number: signal.Signals) -> None: ...
     def resize(self) -> None: ...
 
 
 class Signals:
+    """This catches the signals to healrun, and remembers whether one has asked the job to stop."""
+
     def __init__(self, loop: EventLoop, stop_signals: Iterable[signal.Signals]) -> None:
         self.stopped_by: signal.Signals | None = None
         self.hurry = False  # a second Ctrl-C. Not a second SIGTERM: SLURM sends two at once
         self.reason = ""  # where healrun has stopped itself
         self.target: Target | None = None
+        self._loop = loop
         handlers: dict[signal.Signals, Callable[[], None]] = {
             **{number: partial(self._forward, number) for number in FORWARDED},
             signal.SIGTSTP: self._suspend,
@@ -37,7 +42,14 @@ class Signals:
 
     def stop(self, number: signal.Signals, reason: str) -> None:
         if not self.stopped_by:
-            self.stopped_by, self.reason = number, reason
+            self.stopped_by = number
+            self.reason = reason
+
+    def wait(
+        self, seconds: float = float("inf"), until: Callable[[], object] = lambda: False, tick: float = 0.1
+    ) -> None:
+        """Handle events for so long, or until something is so. A stop signal ends the wait."""
+        self._loop.run_until(lambda: self.stopped_by or until(), seconds, tick)
 
     def _stop(self, number: signal.Signals) -> None:
         self.hurry |= self.stopped_by is not None and number == signal.SIGINT

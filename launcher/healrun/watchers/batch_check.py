@@ -1,4 +1,4 @@
-"""Confirms that a remedy which changed the batch took effect as it was graded."""
+"""Checks the batch that the script really trains with."""
 
 from dataclasses import replace
 
@@ -12,6 +12,8 @@ _STEPS_TO_BE_SURE = 4  # a GradScaler skips some of the first steps, which looks
 
 
 class BatchCheck(Watcher):
+    """This watcher ends an attempt in which a remedy that changed the batch did not take effect as it was graded."""
+
     def __init__(self, context: AttemptContext) -> None:
         super().__init__(context)
         self._done = not context.plan.switches.expect

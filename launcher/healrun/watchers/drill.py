@@ -1,26 +1,35 @@
-"""Under `healrun drill`: kills a rank once a checkpoint is good, and stops the job once it has resumed."""
+"""Carries out `healrun drill` inside a job."""
 
 import signal
 from dataclasses import dataclass, field
 
 from healrun_policies import Script
 
-from ..ranks.messages import Message
-from ..ranks.probe_server import ProbedProcess
+from ..checkpoints.catalog import Catalog
+from ..checkpoints.model import Origin
+from ..gpus.assignment import Gpus
+from ..probe.protocol.messages import KeptOriginal, Message
+from ..ranks.probed_process import ProbedProcess
+from ..record.report import Report, empty_report
 from ..system import processes
+from ..system.console import Console
+from ..system.signals import Signals
+from .resume_check import ResumeCheck
 from .watcher import AttemptContext, Watcher
 
-_STEPS_TO_PROVE = 3  # the proof of a resume compares the first two
+_STEPS_TO_PROVE = 3  # the check of a resume compares the first two
 
 
 @dataclass
 class Drill:
-    """What a drill has found so far."""
+    """This holds what a drill has found so far."""
 
     began: float  # by the clock that stamps files
     deadline: float
+    report: Report = field(default_factory=empty_report)  # the job's, once that has begun
     killed: int | None = None  # the rank
     trained_on: bool = False
+    dropped_optimizer: bool = False
     timed_out: bool = False
     script: Script = field(default_factory=Script)
     spare_gpus: int | None = None  # None if the job uses no GPU
@@ -28,36 +37,56 @@ class Drill:
 
 
 class DrillWatcher(Watcher):
-    def __init__(self, context: AttemptContext) -> None:
-        super().__init__(context)
-        self._after_the_kill = bool(self.node.drill and self.node.drill.killed is not None)
+    """This watcher kills a rank once a checkpoint is good, and stops the job once it has resumed."""
 
-    def on_message(self, peer: ProbedProcess, message: Message) -> None:
-        if self.node.drill and message["kind"] == "original":
-            self.node.drill.originals[message["path"]] = message["kept"]
+    def __init__(
+        self,
+        context: AttemptContext,
+        drill: Drill,
+        catalog: Catalog,
+        gpus: Gpus,
+        resume: ResumeCheck,
+        signals: Signals,
+        console: Console,
+    ) -> None:
+        super().__init__(context)
+        self._drill = drill
+        self._catalog = catalog
+        self._gpus = gpus
+        self._resume = resume
+        self._signals = signals
+        self._console = console
+        self._after_the_kill = drill.killed is not None
+
+    def on_message(self, process: ProbedProcess, message: Message) -> None:
+        if isinstance(message, KeptOriginal):
+            self._drill.originals[message.path] = message.kept
 
     def poll(self, now: float) -> None:
-        drill, node = self.node.drill, self.node
-        if not drill:
-            return
+        drill = self._drill
         if self.probes.steps and not self._after_the_kill:
-            drill.script, used = self.probes.script(), node.gpus.in_use()
-            drill.spare_gpus = len({*node.gpus.host.given} - {*used, *node.gpus.host.unfit()}) if used else None
-        good = node.checkpoints.catalog.good()
+            drill.script = self.probes.script()
+            used, host = self._gpus.in_use(), self._gpus.host
+            drill.spare_gpus = len({*host.given} - {*used, *host.unfit()}) if used else None
         if self._after_the_kill and self.probes.steps >= _STEPS_TO_PROVE:
             drill.trained_on = True
-            node.signals.stop(signal.SIGTERM, "as the drill is over")
+            self._signals.stop(signal.SIGTERM, "as the drill is over")
         elif now > drill.deadline:
             drill.timed_out = True
-            node.signals.stop(signal.SIGTERM, "at the drill's deadline")
-        elif (
-            drill.killed is None and good and good[0].sealed and good[0].origin == "saved" and self.probes.living_ranks
-        ):
-            victim = max(self.probes.living_ranks, key=lambda rank: rank.best_rank)
-            drill.killed = victim.best_rank
-            node.console.say(f"drill: step {good[0].step:,} is saved, so rank {drill.killed} is killed now")
-            processes.send([victim.pid], signal.SIGKILL)
+            self._signals.stop(signal.SIGTERM, "at the drill's deadline")
+        elif drill.killed is None:
+            self._kill_once_saved()
 
     def on_success(self) -> None:
-        if self.node.drill and self._after_the_kill:
-            self.node.drill.trained_on = True
+        self._drill.trained_on |= self._after_the_kill
+
+    def on_end(self) -> None:
+        self._drill.dropped_optimizer |= self._resume.dropped_optimizer
+
+    def _kill_once_saved(self) -> None:
+        best = self._catalog.best()
+        if best and best.sealed and best.origin is Origin.SAVED and self.probes.living_ranks:
+            victim = max(self.probes.living_ranks, key=lambda rank: rank.best_rank)
+            self._drill.killed = victim.best_rank
+            self._console.say(f"drill: step {best.step:,} is saved, so rank {victim.best_rank} is killed now")
+            processes.send([victim.pid], signal.SIGKILL)

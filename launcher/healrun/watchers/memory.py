@@ -1,10 +1,6 @@
 """Watches the job's host memory, and ends the attempt before the kernel ends the job."""
 
 import collections
-import contextlib
-import os
-import re
-import resource
 import time
 from dataclasses import asdict, replace
 
@@ -13,53 +9,65 @@ from healrun_policies.diagnosis.footprint import Footprint, Sample, about_to_be_
 from healrun_policies.model.facts import Facts
 from healrun_policies.units import size
 
-from ..system.cgroups import MemoryLimit
+from ..ranks.standbys import Standbys
+from ..system.cgroups import MemoryLimit, MemoryLimits
+from ..system.memory import held_shared_memory, proportional, resident
+from ..system.processes import Processes
 from .watcher import AttemptContext, Watcher
 
-_SLOWEST, _FASTEST = 2.0, 0.1  # seconds between looks, far from a limit and near one
+_SLOWEST, _FASTEST = 2.0, 0.1  # seconds between polls, far from a limit and near one
 _NEAR = 0.7
 _LONGEST_TREND = 512  # samples, thinned out as they come
-_SECONDS_BETWEEN_CENSUSES = 5.0
-_PAGE = resource.getpagesize()
+_SECONDS_BETWEEN_LISTINGS = 5.0
 
 
 class MemoryWatcher(Watcher):
-    def __init__(self, context: AttemptContext) -> None:
+    """This watcher measures the job against the tightest limit on its memory, and tells an OOM kill from any other."""
+
+    def __init__(
+        self, context: AttemptContext, kernel: MemoryLimits, processes: Processes, standbys: Standbys, limit: int | None
+    ) -> None:
         super().__init__(context)
-        self._kernel, self._limit = self.node.kernel_limits, self.node.settings.memory_limit
-        self._next_look = self._next_census = self._next_measure = 0.0
+        self._kernel = kernel
+        self._processes = processes
+        self._standbys = standbys
+        self._limit = limit  # --memory-limit
+        self._next_poll = 0.0
+        self._next_listing = 0.0
+        self._next_measure = 0.0
         self._measure_above = 0
         self._pids: list[int] = []
         self._recent: collections.deque[Sample] = collections.deque(maxlen=4)
         self._trend: list[Sample] = []
         self._peak: Footprint | None = None
-        self._oom_kills = collections.deque([self._kernel.oom_kills()], maxlen=2)
+        self._oom_kills = collections.deque([kernel.oom_kills()], maxlen=2)
         # If the last cure was a mere resume, we have nothing better to offer than the kernel has.
         last = context.history.recent[-1:]
-        self._cured_out = any(f.diagnosis.cause == Cause.HOST_OOM and len(f.remedies) == 1 for f in last)
+        self._out_of_cures = any(f.diagnosis.cause == Cause.HOST_OOM and len(f.remedies) == 1 for f in last)
 
     def poll(self, now: float) -> Diagnosis | None:
-        if now < self._next_look:
+        if now < self._next_poll:
             return None
-        if now >= self._next_census:  # the older count is from a few seconds back, before any death we learn of now
+        if now >= self._next_listing:  # the older count is from a few seconds back, before any death we learn of now
             self._oom_kills.append(self._kernel.oom_kills())
-        kernel = min(self._kernel.gauges(), key=lambda gauge: gauge.headroom, default=MemoryLimit("", 1 << 62, 0))
+        kernel = min(self._kernel.read(), key=lambda limit: limit.headroom, default=MemoryLimit("", 1 << 62, 0))
         pids = self._job_pids(now)
         rough = sum(map(resident, pids))  # cheap, and too high: forked workers share pages
-        held = sum(map(resident, self.node.standbys.pids))
-        room = min(kernel.headroom - kernel.limit // 10, (self._limit or 1 << 62) - rough - held)
-        if self.node.standbys.mind_memory(room):
+        in_standbys = sum(map(resident, self._standbys.pids))
+        room = min(kernel.headroom - kernel.limit // 10, (self._limit or 1 << 62) - rough - in_standbys)
+        self._standbys.note_room(room)
+        if room < 0 and self._standbys.give_up_memory():
             self._recent.clear()
             return None  # they are the first thing to go, and that may be enough
         fullness = max(kernel.used / kernel.limit, rough / self._limit if self._limit else 0)
-        self._next_look = now + (_FASTEST if fullness > _NEAR else _SLOWEST / (4 if fullness > _NEAR / 4 else 1))
-        self.seconds_between_looks = min(self._next_look - now, Watcher.seconds_between_looks)
+        self._next_poll = now + (_FASTEST if fullness > _NEAR else _SLOWEST / (4 if fullness > _NEAR / 4 else 1))
+        self.seconds_between_polls = min(self._next_poll - now, Watcher.seconds_between_polls)
         self._remember(Sample(now, self.probes.steps, rough, kernel.used))
-        if fullness <= _NEAR:
-            return None
+        return self._look_closer(now, pids, rough, kernel) if fullness > _NEAR else None
 
-        doomed = about_to_be_killed(list(self._recent), self._trend, kernel.limit) and not self._cured_out
-        if doomed and self.node.standbys.mind_memory(-1):
+    def _look_closer(self, now: float, pids: set[int], rough: int, kernel: MemoryLimit) -> Diagnosis | None:
+        doomed = about_to_be_killed(list(self._recent), self._trend, kernel.limit) and not self._out_of_cures
+        if doomed and self._standbys.give_up_memory():
             return None
         if not doomed and now < self._next_measure and rough < self._measure_above:
             return None
@@ -84,9 +92,9 @@ class MemoryWatcher(Watcher):
             summary = f"{diagnosis.summary}: the kernel was out of memory"
             diagnosis = replace(diagnosis, cause=Cause.HOST_OOM, summary=summary)
         if diagnosis.cause == Cause.HOST_OOM:
-            self.node.standbys.mind_memory(-1)
+            self._standbys.give_up_memory()
         if diagnosis.cause == Cause.FD_EXHAUSTED:
-            soft, hard = self.node.processes.file_limit
+            soft, hard = self._processes.file_limit
             return diagnosis.with_facts(Facts(file_limit=soft, highest_file_limit=hard))
         if diagnosis.cause == Cause.HOST_OOM and not diagnosis.known.footprint:
             return self._with_figures(diagnosis)
@@ -104,9 +112,10 @@ class MemoryWatcher(Watcher):
         return diagnosis
 
     def _job_pids(self, now: float) -> set[int]:
-        if now >= self._next_census:
-            self._pids, self._next_census = self.node.processes.alive(), now + _SECONDS_BETWEEN_CENSUSES
-        return {*self._pids, *(peer.pid for peer in self.probes.peers if peer.gone_at is None)}
+        if now >= self._next_listing:
+            self._pids = self._processes.alive()
+            self._next_listing = now + _SECONDS_BETWEEN_LISTINGS
+        return {*self._pids, *(process.pid for process in self.probes.processes if process.gone_at is None)}
 
     def _remember(self, sample: Sample) -> None:
         self._recent.append(sample)
@@ -117,10 +126,10 @@ class MemoryWatcher(Watcher):
             del self._trend[1::2]
 
     def _measure(self, pids: set[int], kernel: MemoryLimit) -> Footprint:
-        workers = {peer.pid for peer in self.probes.peers if peer.is_worker and peer.gone_at is None}
-        shares = {pid: _proportional(pid) for pid in pids}
+        workers = {process.pid for process in self.probes.processes if process.is_worker and process.gone_at is None}
+        shares = {pid: proportional(pid) for pid in pids}
         private = {pid: share[0] for pid, share in shares.items()}
-        shared = max(sum(share[1] for share in shares.values()), _held_shared_memory(pids))
+        shared = max(sum(share[1] for share in shares.values()), held_shared_memory(pids))
         total = sum(private.values()) + shared
         footprint = Footprint(
             total=total,
@@ -133,30 +142,3 @@ class MemoryWatcher(Watcher):
         if not self._peak or total >= self._peak.total:
             self._peak = footprint
         return footprint
-
-
-def resident(pid: int) -> int:
-    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/statm") as statm:
-        return int(statm.read().split()[1]) * _PAGE
-    return 0
-
-
-def _proportional(pid: int) -> tuple[int, int]:
-    """The process's fair share of anonymous memory and of shared memory. Mapped files can be dropped."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as rollup:
-        sizes = {name: int(kib) << 10 for name, kib in re.findall(r"(Pss\w*): +(\d+)", rollup.read())}
-        return sizes.get("Pss_Anon", sizes.get("Pss", 0)), sizes.get("Pss_Shmem", 0)
-    return resident(pid), 0  # before Linux 4.14
-
-
-def _held_shared_memory(pids: set[int]) -> int:
-    """Batches on their way from a worker are held by a descriptor, and are in nobody's PSS until they are read."""
-    files = {}
-    for pid in pids:
-        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
-            for entry in descriptors:
-                with contextlib.suppress(OSError):
-                    if os.readlink(entry.path).startswith("/dev/shm/"):
-                        status = entry.stat()
-                        files[status.st_ino] = status.st_blocks * 512
-    return sum(files.values())

@@ -1,37 +1,41 @@
-"""Ends an attempt whose weights have gone NaN, and names the rank where the NaN began."""
+"""Watches for NaN."""
 
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis
 from healrun_policies.model.facts import Facts
 
-from ..ranks.messages import Message
-from ..ranks.probe_server import ProbedProcess
+from ..checkpoints.tracker import Tracker
+from ..probe.protocol import messages
+from ..probe.protocol.messages import Message
+from ..ranks.probed_process import ProbedProcess
 from .watcher import AttemptContext, Watcher
 
 _SECONDS_FOR_ALL_TO_SPEAK = 10.0
 
 
 class NanWatcher(Watcher):
-    def __init__(self, context: AttemptContext) -> None:
+    """This watcher ends an attempt whose weights have gone NaN, and names the rank where the NaN began."""
+
+    def __init__(self, context: AttemptContext, tracker: Tracker) -> None:
         super().__init__(context)
-        self._bad: dict[int, tuple[int, str]] = {}  # by rank: the step of its first bad value, and where that was
+        self._tracker = tracker
+        self._bad: dict[int, messages.BadLoss] = {}  # the first of each rank
         self._verdict: str | None = None
         self._agreed: dict[ProbedProcess, float] = {}  # the ranks that have reached that verdict, and when
-        self._behind_error: dict[int, str] = {}
+        self._behind_error: dict[int, messages.NanBehindError] = {}  # by rank
 
-    def on_message(self, peer: ProbedProcess, message: Message) -> None:
-        rank = peer.best_rank
-        match message["kind"]:
-            case "bad_loss":
-                self._bad.setdefault(rank, (message["step"], message.get("where", "")))
-            case "weights_sound":  # so whatever came before did no harm
-                self._bad = {rank: bad for rank, bad in self._bad.items() if bad[0] >= message["step"]}
-            case "non_finite":
-                self._verdict = self._verdict or message["what"]
-                self._agreed.setdefault(peer, message["at"])
-            case "nan_behind_error":
-                self._behind_error[rank] = message["what"]
+    def on_message(self, process: ProbedProcess, message: Message) -> None:
+        match message:
+            case messages.BadLoss():
+                self._bad.setdefault(process.best_rank, message)
+            case messages.WeightsSound():  # so whatever came before did no harm
+                self._bad = {rank: bad for rank, bad in self._bad.items() if bad.step >= message.step}
+            case messages.NonFinite():
+                self._verdict = self._verdict or message.what
+                self._agreed.setdefault(process, message.at)
+            case messages.NanBehindError():
+                self._behind_error[process.best_rank] = message
 
     def poll(self, now: float) -> Diagnosis | None:
         if not self._verdict:
@@ -52,9 +56,10 @@ class NanWatcher(Watcher):
             return self._blame(diagnosis)
         if diagnosis.cause not in (Cause.USER_ERROR, Cause.DEVICE_ASSERT, Cause.UNKNOWN):
             return diagnosis
-        what = self._behind_error.get(-1 if diagnosis.rank is None else diagnosis.rank) or self._verdict
+        behind = None if diagnosis.rank is None else self._behind_error.get(diagnosis.rank)
+        what = behind.what if behind else self._verdict
         # After a device assert nothing can be read from the GPU, so a bad loss just before it has to do.
-        recent = any(step >= self.probes.steps - 1 for step, _ in self._bad.values())
+        recent = any(bad.step >= self.probes.steps - 1 for bad in self._bad.values())
         what = what or ("a NaN loss" if recent and diagnosis.cause == Cause.DEVICE_ASSERT else None)
         if not what:
             return diagnosis
@@ -62,14 +67,14 @@ class NanWatcher(Watcher):
 
     def _blame(self, diagnosis: Diagnosis) -> Diagnosis:
         """After the all-reduce every rank has NaN. The one that had it a step sooner is where it began."""
-        first = min((step for step, _ in self._bad.values()), default=self.probes.steps)
-        origins = sorted(rank for rank, (step, _) in self._bad.items() if step == first)
-        began_at = self.node.checkpoints.base_step + first
+        first = min((bad.step for bad in self._bad.values()), default=self.probes.steps)
+        origins = sorted(rank for rank, bad in self._bad.items() if bad.step == first)
+        began_at = self._tracker.base_step + first
         diagnosis = diagnosis.with_facts(Facts(nan=diagnosis.summary, began_at=began_at))
         if not origins:
-            shared = "NaN weights" in self._behind_error.values() and len(self.probes.ranks) > 1
+            shared = any(each.in_weights for each in self._behind_error.values()) and len(self.probes.ranks) > 1
             return replace(diagnosis, rank=None) if shared else diagnosis
-        first_in = self._bad[origins[0]][1]
+        first_in = self._bad[origins[0]].where
         rank = origins[0] if len(origins) == 1 else None
         where = f", in {first_in}" if first_in else ""
         began = f"began on rank {rank}" if rank is not None else "showed on several ranks at once"

@@ -2,32 +2,36 @@
 
 import math
 
-from ..ranks.messages import Message
-from ..ranks.probe_server import ProbedProcess
+from ..checkpoints.tracker import Tracker
+from ..probe.protocol.messages import Fingerprint, Message
+from ..ranks.probed_process import ProbedProcess
 from .watcher import AttemptContext, Watcher
 
 _TOLERANCE = 1e-6  # different GPUs may round a norm differently
 
 
 class DriftWatcher(Watcher):
-    def __init__(self, context: AttemptContext) -> None:
+    """This watcher compares the fingerprints that the node's ranks send of their weights."""
+
+    def __init__(self, context: AttemptContext, tracker: Tracker) -> None:
         super().__init__(context)
+        self._tracker = tracker
         self._fingerprints: dict[tuple[int, int], dict[int, list[float]]] = {}
 
-    def on_message(self, peer: ProbedProcess, message: Message) -> None:
-        if message["kind"] != "fingerprint" or peer.rank is None:
+    def on_message(self, process: ProbedProcess, message: Message) -> None:
+        if not isinstance(message, Fingerprint) or process.rank is None:
             return
-        key = message["step"], message["model"]
+        key = message.step, message.model
         by_rank = self._fingerprints.setdefault(key, {})
-        by_rank[peer.rank] = message["norms"]
+        by_rank[process.rank] = message.norms
         if len(by_rank) < len(self.probes.living_ranks):
             return
         self._fingerprints = {other: seen for other, seen in self._fingerprints.items() if other > key}
         if found := odd_one_out(by_rank):
             who, index = found
-            step = self.node.checkpoints.base_step + message["step"]
-            self.node.warn(
-                f"the weights of {who} have drifted apart by step {step:,}, first in {message['names'][index]}: "
+            step = self._tracker.base_step + message.step
+            self.context.warn(
+                f"the weights of {who} have drifted apart by step {step:,}, first in {message.names[index]}: "
                 "either the script bypasses DDP, as by calling model.module, or memory was corrupted",
                 once_for="drift",
             )
@@ -44,5 +48,5 @@ def odd_one_out(by_rank: dict[int, list[float]]) -> tuple[str, int] | None:
     if not any(differences(ranks[0], rank) for rank in ranks):
         return None
     odd = max(ranks, key=lambda rank: sum(bool(differences(rank, other)) for other in ranks))
-    peer = next(rank for rank in ranks if differences(odd, rank))
-    return f"rank {odd} and {'its peers' if len(ranks) > 2 else f'rank {peer}'}", differences(odd, peer)[0]
+    process = next(rank for rank in ranks if differences(odd, rank))
+    return f"rank {odd} and {'its peers' if len(ranks) > 2 else f'rank {process}'}", differences(odd, process)[0]

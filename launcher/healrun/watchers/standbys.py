@@ -1,28 +1,35 @@
 """Has the standbys started once the job trains."""
 
-from collections.abc import Callable, Mapping
-
-from ..ranks.messages import Message
-from ..ranks.probe_server import ProbedProcess
-from ..ranks.standbys import RankCommand
+from ..probe.protocol import messages
+from ..probe.protocol.messages import Message
+from ..ranks.probed_process import ProbedProcess
+from ..ranks.sources import Sources
+from ..ranks.standbys import Standbys
 from .watcher import AttemptContext, Watcher
 
 _SECONDS_AFTER_FIRST_STEP = 1.5  # the first steps are slow enough without them
-_SECONDS_BETWEEN_LOOKS = 0.5
+_SECONDS_BETWEEN_STARTS = 0.5
 
 
 class StandbyStarter(Watcher):
-    def __init__(self, context: AttemptContext, recipes: Callable[[], Mapping[int, RankCommand]]) -> None:
-        super().__init__(context)
-        self._commands = recipes
-        self._next_look: float | None = None
+    """This watcher collects each rank's list of imports, and keeps a standby starting for each rank that lacks one."""
 
-    def on_message(self, peer: ProbedProcess, message: Message) -> None:
-        self.node.standbys.on_message(peer, message, self.node.experiment.stamps)
-        if message["kind"] == "step" and self._next_look is None and self.context.may_intervene:
-            self._next_look = message["at"] + _SECONDS_AFTER_FIRST_STEP
+    def __init__(self, context: AttemptContext, standbys: Standbys, sources: Sources) -> None:
+        super().__init__(context)
+        self._standbys = standbys
+        self._sources = sources
+        self._next_start: float | None = None
+
+    def on_message(self, process: ProbedProcess, message: Message) -> None:
+        match message:
+            case messages.Imports():
+                self._standbys.note_imports(process.slot, message)
+            case messages.ImportsEnd():
+                self._standbys.note_end_of_imports(process.slot, message, self._sources.stamps())
+            case messages.Step() if self._next_start is None and self.context.may_intervene:
+                self._next_start = message.at + _SECONDS_AFTER_FIRST_STEP
 
     def poll(self, now: float) -> None:
-        if self._next_look is not None and now >= self._next_look:
-            self._next_look = now + _SECONDS_BETWEEN_LOOKS
-            self.node.standbys.start_missing(self._commands)
+        if self._next_start is not None and now >= self._next_start:
+            self._next_start = now + _SECONDS_BETWEEN_STARTS
+            self._standbys.start_missing()

@@ -4,14 +4,17 @@ import collections
 
 from healrun_policies.diagnosis.stragglers import Interval, find_straggler
 
+from ..probe.protocol.counters import Counter
 from .watcher import AttemptContext, Watcher
 
-_FIELDS = ("beats", "beats_waiting", "fetch_ns")
+_COUNTERS = (Counter.BEATS, Counter.BEATS_WAITING, Counter.FETCH_NS)
 _SECONDS = 1.0  # the shortest interval; each holds at least one step
 _INTERVALS = 60
 
 
 class StragglerWatcher(Watcher):
+    """This watcher compares how much of their time the node's ranks spend waiting, and warns of a slow one."""
+
     def __init__(self, context: AttemptContext) -> None:
         super().__init__(context)
         self._last: tuple[float, int, dict[int, list[int]]] | None = None
@@ -21,12 +24,12 @@ class StragglerWatcher(Watcher):
         steps = self.probes.steps
         if not steps or (self._last and (now < self._last[0] + _SECONDS or steps == self._last[1])):
             return
-        counts = {rank.rank or 0: list(map(rank.count, _FIELDS)) for rank in self.probes.living_ranks}
+        counts = {rank.rank or 0: list(map(rank.count, _COUNTERS)) for rank in self.probes.living_ranks}
         if self._last and len(counts) > 1 and counts.keys() == self._last[2].keys():
             then, _, before = self._last
             self._intervals.append({rank: _interval(counts[rank], before[rank], now - then) for rank in counts})
             if found := find_straggler(self._intervals):
-                self.node.warn(found[1], once_for=f"straggler {found[0]}")
+                self.context.warn(found[1], once_for=f"straggler {found[0]}")
         else:
             self._intervals.clear()
         self._last = now, steps, counts

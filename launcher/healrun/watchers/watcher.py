@@ -1,57 +1,56 @@
-"""What every watcher is."""
+"""What every watcher is, and what it is told of its attempt."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from healrun_policies import Diagnosis, History, Plan
 
-from ..ranks.messages import Message
-from ..ranks.probe_server import ProbedProcess, ProbeServer
-
-if TYPE_CHECKING:
-    from ..job.build import Node
+from ..probe.protocol.messages import Message
+from ..ranks.probe_server import ProbeServer
+from ..ranks.probed_process import ProbedProcess
+from ..record.warnings import Warn
 
 
 @dataclass(frozen=True)
 class AttemptContext:
-    """The attempt that is being watched."""
+    """This is what all watchers of an attempt share. Whatever else a watcher needs, it takes for itself."""
 
-    node: "Node"
     probes: ProbeServer
     plan: Plan
     history: History
-
-    @property
-    def may_intervene(self) -> bool:
-        """With no restart left, a job is better left to its fate than ended."""
-        return self.node.settings.limits.spent(self.history.after_progress()) is None
+    may_intervene: bool  # False with no restart left, when a job is better left to run than ended
+    warn: Warn
 
     def unless_last_attempt(self, finding: Diagnosis) -> Diagnosis | None:
         if self.may_intervene:
             return finding
-        self.node.warn(f"{finding.summary}; with no restart left, the job is left to run", once_for=finding.cause)
+        self.warn(f"{finding.summary}; with no restart left, the job is left to run", once_for=finding.cause)
         return None
 
 
 class Watcher:
-    """Each attempt has its own watchers, so that no suspicion carries over."""
+    """A watcher follows one concern of a running attempt. Each attempt has its own, so no suspicion carries over."""
 
-    seconds_between_looks = 0.5  # at most: every message and every exit brings a look too
+    seconds_between_polls = 0.5  # at most: every message and every exit brings a poll too
+    watches_other_nodes = False  # if so, it is still polled once this node's ranks have ended
 
     def __init__(self, context: AttemptContext) -> None:
-        self.context, self.node, self.probes = context, context.node, context.probes
+        self.context = context
+        self.probes = context.probes
 
-    def on_message(self, peer: ProbedProcess, message: Message) -> None:
-        """Called with each message from a probe."""
+    def on_message(self, process: ProbedProcess, message: Message) -> None:
+        """This is called with each message from a probe."""
 
     def poll(self, now: float) -> Diagnosis | None:
-        """A finding ends the attempt."""
+        """This is called again and again while the attempt runs. A finding ends the attempt."""
         return None
 
     def on_success(self) -> Diagnosis | None:
-        """Called when every rank has exited 0. A finding makes the attempt a failure all the same."""
+        """This is called when the node's ranks have all exited 0. A finding fails the attempt all the same."""
         return None
 
     def inspect(self, diagnosis: Diagnosis) -> Diagnosis:
-        """Called once the attempt has failed, while the surviving ranks still run."""
+        """This is called once the attempt has failed, while the survivors still run. It may revise the diagnosis."""
         return diagnosis
+
+    def on_end(self) -> None:
+        """This is called once the ranks are gone, and all their messages have been heard."""

@@ -8,10 +8,11 @@ from typing import Any
 from .. import units
 from ..model import stacks
 from ..model.causes import Cause
-from ..model.evidence import Diagnosis
+from ..model.evidence import Diagnosis, Error, Evidence, Exit
 from ..model.facts import Facts
 from ..model.history import History
 from ..model.stacks import Stack, is_in
+from .diagnose import diagnose
 
 DEADLINES_IF_BUSY = 5
 _LONGEST_TICK = 3.0  # a longer gap between two looks means that we were suspended, and the job with us
@@ -75,6 +76,8 @@ class RankView:
     fetch: Fetch | None = None
     batch: int = 0  # batches taken since its last step
     ran_out_after: int = 0  # batches, if its loader has just ended
+    passes_reached: int | None = None  # backward passes that its GPU has begun; the host may have queued more
+    error: Error | None = None  # that it had in hand when it called destroy_process_group, where it still is
 
     @property
     def own_stack(self) -> Stack:
@@ -114,6 +117,8 @@ def judge(
     if any(view.in_debugger for view in views) or (len(views) > 1 and all(view.stopped for view in views)):
         return KeepWaiting()  # someone is at work on the job, and needs no telling
     awaited = [view for view in views if not _waits(view, views)]
+    if not awaited and (raised := _error_behind_teardown(views)):
+        return raised if sure or stall.seconds >= stall.deadline else None
     stopped = next((view for view in views if view.stopped), None)
     excused = [view for view in awaited if not (view.in_a_step and _under_way(view, stall, history))]
     if not awaited:  # old torch also counts sends and receives, so that a pipeline's middle stage is always ahead
@@ -136,11 +141,17 @@ def explain_timeout(views: Sequence[RankView], step: int) -> Diagnosis | None:
     """Why a collective ran into torch's own timeout, given the ranks that did not time out."""
     late = next((view for view in views if not _waits(view, views)), None)
     if late is None:
-        return None
+        return _error_behind_teardown(views)
     found = _hang(late, views, step)
     doing = "was still working" if late.busy else "did not come"
     found = found.with_facts(Facts(timed_out=True, working=late.busy))
     return replace(found, summary=f"a collective timed out because rank {late.rank} {doing}")
+
+
+def _error_behind_teardown(views: Sequence[RankView]) -> Diagnosis | None:
+    """A rank has raised, and its teardown waits for the peers that wait for it."""
+    exits = tuple(Exit(view.rank, 1, error=view.error) for view in views if view.error)
+    return diagnose(Evidence(exits, trained=True)) if exits else None
 
 
 def _under_way(view: RankView, stall: StallTimer, history: History) -> bool:
@@ -156,12 +167,14 @@ def _waits(view: RankView, views: Sequence[RankView]) -> bool:
         return False
     if stacks.collective_call(view.stack):  # the recorders miss gloo's send and recv
         return True
-    if view.pending:
+    if view.pending or view.error:
         return True
     for name, (enqueued, completed) in view.groups.items():
         # Old torch counts only what was enqueued: a rank that is ahead of another is waiting for it.
         behind = [other.groups[name][0] for other in views if name in other.groups]
         if enqueued > (min(behind) if completed is None else completed):
+            return True
+        if name.startswith("nccl:") and enqueued != completed:  # sends and receives have numbers of their own
             return True
     return False
 
@@ -198,7 +211,9 @@ def _deadlock(views: Sequence[RankView], step: int) -> Diagnosis:
     )
     if len(tally) == 1:
         summary = f"every rank waits in {_collective(views[0])}, which does not complete"
-        return Diagnosis(Cause.HANG, None, summary, shown_by, stacks.place(views[0].stack), _record(views))
+        rank = _gpu_behind(views)
+        summary += "" if rank is None else f": rank {rank}'s GPU is behind"
+        return Diagnosis(Cause.HANG, rank, summary, shown_by, stacks.place(views[0].stack), _record(views))
     odd = min(views, key=lambda view: (tally[calls[view.rank]], not view.ran_out_after))
     other = next(view for view in views if calls[view.rank] != calls[odd.rank])
     sites = " but ".join(f"rank {v.rank} is in {_collective(v)} at {stacks.place(v.stack)}" for v in (odd, other))
@@ -207,6 +222,17 @@ def _deadlock(views: Sequence[RankView], step: int) -> Diagnosis:
     alone = ran_out or tally[calls[odd.rank]] < tally[calls[other.rank]]
     facts = _record(views) | Facts(ran_out=ran_out)
     return Diagnosis(Cause.COLLECTIVE_MISMATCH, odd.rank if alone else None, summary, shown_by, "", facts)
+
+
+def _gpu_behind(views: Sequence[RankView]) -> int | None:
+    """A host queues a collective even if its GPU is stuck, so only the GPUs' own progress tells the ranks apart."""
+    reached = {view.rank: view.passes_reached for view in views if view.passes_reached is not None}
+    if len(reached) < len(views):
+        return None
+    last, *others = sorted(reached, key=lambda rank: reached[rank])
+    # Pipeline stages differ from each other by design, so the rest must agree.
+    ahead = {reached[rank] for rank in others}
+    return last if len(ahead) <= 1 and reached[last] not in ahead else None
 
 
 def _call(view: RankView) -> tuple[str, str]:

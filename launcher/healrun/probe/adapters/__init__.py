@@ -1,9 +1,9 @@
-"""One small module for each framework, with an `install` function. Each uses what it needs of adapter.py."""
+"""There is one small module for each framework, with an `install` function. Each uses what it needs of adapter.py."""
 
 import importlib
 import os
 
-from ..runtime.hooks import guarded
+from ..runtime.guard import guarded
 
 
 def install() -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..runtime import channel
-from ..runtime.hooks import guarded, on_import, patch
-from ..runtime.plan import OVERRIDES
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch
+from ..runtime.plan import PLAN
 from ..training import loaders
 from .adapter import Adapter
 
@@ -57,13 +58,13 @@ def _prepare_scheduler(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     # With automatic naming the folder is known only afterwards. Some scripts save on rank 0 alone.
-    with ADAPTER.saving(None, every_rank=False) as facts:
-        facts["path"] = folder = real(*args, **kwargs)
-    return folder
+    with ADAPTER.saving(None, every_rank=False) as save:
+        save.path = real(*args, **kwargs)
+    return save.path
 
 
 def _load(real: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = real(accelerator, *args, **kwargs)
-    if "accumulation" in OVERRIDES:  # its count of the old batches would put the new boundaries in the wrong place
+    if PLAN.late["accumulation"]:  # its count of the old batches would put the new boundaries in the wrong place
         accelerator.step = 0
     return result

@@ -1,4 +1,4 @@
-"""The interface between a framework and healrun: four questions.
+"""The interface between a framework and healrun: three questions.
 
 What is a checkpoint, and is it complete?   Put the framework's save inside `saving`.
 How does it resume?                         Ask `resume_path`, if the framework owns the training loop.
@@ -9,54 +9,74 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Iterator
+from typing import Any, ClassVar, Iterator
 
 from ..checkpoints import saves, sidecars
 from ..protocol.files import path_of
+from ..protocol.messages import FrameworkSave
 from ..runtime import channel
-from ..runtime.hooks import guarded
+from ..runtime.guard import protective
 from ..runtime.plan import PLAN
 from ..training import steps
 
-_loop_owner: str | None = None
+
+class SaveInProgress:
+    """This describes a framework's save of one checkpoint. An adapter that learns the path late may set it."""
+
+    def __init__(self, path: Any, step: int, every_rank: bool, resume_from: Any, inexact: str | None) -> None:
+        self.path = path
+        self.step = step
+        self.every_rank = every_rank
+        self.resume_from = resume_from
+        self.inexact = inexact
 
 
 class Adapter:
+    """An adapter tells the supervisor about one framework's saves and batches, and gives it the plan's answers."""
+
+    _loop_owner: ClassVar[str | None] = None  # the name of the one whose framework runs the training loop
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._loops = 0  # training loops begun so far
 
     @property
     def outranked(self) -> bool:
-        """Whether another framework runs the loop, and this one only works for it."""
-        return _loop_owner not in (None, self.name)
+        """This is true if another framework runs the loop, and this one only works for it."""
+        return Adapter._loop_owner not in (None, self.name)
 
     def owns_the_loop(self) -> None:
-        global _loop_owner
-        _loop_owner = self.name
+        Adapter._loop_owner = self.name
         channel.fact("resumes_by", self.name)
 
     def resume_path(self) -> str | None:
         """Call as each training loop begins. Only the one that saved the checkpoint is given it."""
         self.owns_the_loop()
         self._loops += 1
-        wanted = PLAN.get("adapter_resume") or {}
-        return wanted["path"] if (wanted.get("by"), wanted.get("loop")) == (self.name, self._loops) else None
+        wanted = PLAN.late["adapter_resume"]
+        return wanted["path"] if wanted and self.resumes() and wanted["loop"] == self._loops else None
+
+    def resumes(self) -> bool:
+        """Tell whether the plan has a checkpoint for one of this framework's loops."""
+        wanted = PLAN.late["adapter_resume"]
+        return wanted is not None and wanted["by"] == self.name
 
     @contextlib.contextmanager
-    def saving(self, path: Any, every_rank: bool, step: int | None = None, **facts: Any) -> Iterator[dict[str, Any]]:
+    def saving(
+        self, path: Any, every_rank: bool, step: int | None = None, resume_from: Any = None, inexact: str | None = None
+    ) -> Iterator[SaveInProgress]:
         """The checkpoint at `path` is complete once this block has ended: on every rank, or on those that began it.
 
-        Facts may be added on the way: `path`; `resume_from`, if that is not the path; `inexact`, a reason why a
+        `resume_from` is what the framework is given to resume, if that is not the path. `inexact` is a reason why a
         resume from it will not be exact.
         """
+        save = SaveInProgress(path, steps.position() if step is None else step, every_rank, resume_from, inexact)
         if self.outranked:
-            yield {}
+            yield save
             return
-        facts.update(path=path, step=steps.position() if step is None else step, every_rank=every_rank)
-        self._report(facts, done=False)
-        yield facts
-        self._report(facts, done=True)
+        self._report(save, done=False)
+        yield save
+        self._report(save, done=True)
 
     def offer_split(self, batch: Any, accumulation: Any, possible: bool, second_choice: bool = False) -> None:
         """`possible`: a split would keep the updates and the schedule. `second_choice`: argparse options are better."""
@@ -65,20 +85,19 @@ class Adapter:
             channel.fact("adapter_split", offer)
 
     def split(self) -> tuple[int, int] | None:
-        """The batch of one rank and the accumulation that the plan asks of the framework."""
-        sizes = {} if self.outranked else PLAN.get("adapter_split", {})
-        return (sizes["batch"], sizes["accumulation"]) if len(sizes) == 2 else None
+        """Return the batch of one rank and the accumulation that the plan asks of the framework."""
+        sizes = None if self.outranked else PLAN.late["adapter_split"]
+        return (sizes[0], sizes[1]) if sizes else None
 
-    @guarded
-    def _report(self, facts: dict[str, Any], done: bool) -> None:
-        if "://" in str(facts["path"]):
+    @protective
+    def _report(self, save: SaveInProgress, done: bool) -> None:
+        if "://" in str(save.path):
             return  # remote storage is beyond our sight
-        path = path_of(facts["path"])
+        path = path_of(save.path)
         if done:
             saves.settle()
             if path and os.path.isdir(path):
-                sidecars.folder_saved(path, facts["step"])
-        resume_from = path_of(facts.get("resume_from")) or path
-        by = self.name if _loop_owner == self.name else None
-        fields = {**facts, "path": path, "resume_from": resume_from, "by": by, "loop": self._loops, "done": done}
-        channel.send("framework_save", **fields)
+                sidecars.folder_saved(path, save.step)
+        resume_from = path_of(save.resume_from) or path
+        by = self.name if Adapter._loop_owner == self.name else None
+        channel.send(FrameworkSave(path, resume_from, save.step, done, save.every_rank, by, self._loops, save.inexact))

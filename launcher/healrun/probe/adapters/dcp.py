@@ -9,8 +9,10 @@ from typing import Any
 from ..checkpoints import backups, saves
 from ..checkpoints.contents import Contents
 from ..protocol.files import content_id_at, path_of
+from ..protocol.messages import Loaded
 from ..runtime import channel, ranks
-from ..runtime.hooks import guarded, on_import, patch
+from ..runtime.guard import protective
+from ..runtime.hooks import on_import, patch
 from ..training import steps
 from .adapter import Adapter
 
@@ -51,12 +53,12 @@ def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-@guarded
+@protective
 def _first_nan(state: Any) -> str | None:
     return Contents({"model": state}).first_nan()
 
 
-@guarded
+@protective
 def _report_files(folder: str | None, step: int, nan: str | None) -> None:
     paths = glob.glob(os.path.join(glob.escape(folder or ""), f"__{ranks.rank()}_*.distcp"))
     paths += glob.glob(os.path.join(glob.escape(folder or ""), ".metadata")) if ranks.rank() == 0 else []
@@ -70,7 +72,7 @@ def _load(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-@guarded
+@protective
 def _report_load(reader: Any) -> None:
     folder = path_of(getattr(reader, "path", None))
     if not folder or not os.path.isdir(folder) or steps.trained():
@@ -78,4 +80,4 @@ def _report_load(reader: Any) -> None:
     names = [".metadata", *(name for name in os.listdir(folder) if name.startswith(f"__{ranks.rank()}_"))]
     for path in (os.path.join(folder, name) for name in names):
         backups.watch(path)
-        channel.send("loaded", path=path, content_id=content_id_at(path), kinds=sorted(_KINDS))
+        channel.send(Loaded(path=path, content_id=content_id_at(path), kinds=sorted(_KINDS)))

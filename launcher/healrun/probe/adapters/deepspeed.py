@@ -7,7 +7,8 @@ import os
 from typing import Any
 
 from ..runtime import channel
-from ..runtime.hooks import guarded, on_import, patch
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch
 from .adapter import Adapter
 
 ADAPTER = Adapter("deepspeed")

@@ -6,7 +6,6 @@ import os
 from typing import Any
 
 from ..runtime.hooks import on_import, patch
-from ..runtime.plan import PLAN
 from .adapter import Adapter
 
 ADAPTER = Adapter("fvcore")
@@ -30,8 +29,7 @@ def _resume_or_load(real: Any, checkpointer: Any, /, *args: Any, **kwargs: Any) 
 
 def _trainer(real: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It moves its first iteration on only if it was itself told to resume."""
-    ours = (PLAN.get("adapter_resume") or {}).get("by") == ADAPTER.name
-    return real(trainer, resume=True) if ours else real(trainer, *args, **kwargs)
+    return real(trainer, resume=True) if ADAPTER.resumes() else real(trainer, *args, **kwargs)
 
 
 def _save(real: Any, checkpointer: Any, /, *args: Any, **kwargs: Any) -> Any:

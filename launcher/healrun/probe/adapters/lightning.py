@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..runtime.hooks import guarded, on_import, patch, with_arguments
+from ..runtime import events
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch, with_arguments
 from ..training import loaders
 from .adapter import Adapter
 
@@ -20,8 +22,12 @@ def install() -> None:
 def _patch(module: Any) -> None:
     patch(module.Trainer, "fit", _fit)
     patch(module.Trainer, "save_checkpoint", _save)
+    events.when_plan_is_ready(_cap_batch)  # and not in fit, since the script builds its loaders before it calls that
+
+
+def _cap_batch() -> None:
     if sizes := ADAPTER.split():
-        loaders.cap_batch(sizes[0])  # now, since the script builds its loaders before it calls fit
+        loaders.cap_batch(sizes[0])
 
 
 def _fit(real: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,16 @@ from .adapter import Adapter
 
 ADAPTER = Adapter("mmcv")
 _BY_ITERATION = "mmcv's IterBasedRunner begins its data again from the start"
-_inexact: str | None = None
+
+
+class _State:
+    """This holds why a resume of the runner that is training would not be exact."""
+
+    def __init__(self) -> None:
+        self.inexact: str | None = None
+
+
+_state = _State()
 
 
 def install() -> None:
@@ -19,13 +28,12 @@ def install() -> None:
 
 
 def _run(real: Any, runner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    global _inexact
-    _inexact = _BY_ITERATION if real.__qualname__.startswith("Iter") else None
+    _state.inexact = _BY_ITERATION if real.__qualname__.startswith("Iter") else None
     if path := ADAPTER.resume_path():
         runner.resume(path, map_location="cpu")
     return real(runner, *args, **kwargs)
 
 
 def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with ADAPTER.saving(args[1] if len(args) > 1 else kwargs.get("filename"), every_rank=False, inexact=_inexact):
+    with ADAPTER.saving(args[1] if len(args) > 1 else kwargs.get("filename"), every_rank=False, inexact=_state.inexact):
         return real(*args, **kwargs)

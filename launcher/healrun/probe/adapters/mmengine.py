@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..runtime.hooks import guarded, on_import, patch
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch
 from ..training import loaders
 from .adapter import Adapter
 
@@ -24,14 +25,18 @@ def _patch(module: Any) -> None:
 def _train(real: Any, runner: Any, /) -> Any:
     if path := ADAPTER.resume_path():
         # Both: `resume` alone would resume from the config's pretrained weights.
-        runner._resume, runner._load_from, runner._has_loaded = True, path, False
+        runner._resume = True
+        runner._load_from = path
+        runner._has_loaded = False
     _split(runner)
     return real(runner)
 
 
 @guarded
 def _split(runner: Any) -> None:
-    wrapper, loop, schedules = runner.optim_wrapper, runner._train_loop, runner.param_schedulers or []
+    wrapper = runner.optim_wrapper
+    loop = runner._train_loop
+    schedules = runner.param_schedulers or []
     schedules = [schedules] if isinstance(schedules, dict) and "type" in schedules else schedules
     if not (isinstance(wrapper, dict) and isinstance(loop, dict) and isinstance(schedules, list)):
         return

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ..runtime.hooks import guarded, on_import, patch, with_arguments
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch, with_arguments
 from .adapter import Adapter
 
 ADAPTER = Adapter("transformers")

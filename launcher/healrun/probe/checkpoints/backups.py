@@ -10,59 +10,65 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from typing import Any, Callable
+from typing import Any
 
 from ..protocol.files import BACKUP_SUFFIX, HIDDEN, PRIVATE, content_id_at, hidden_folder, moved, path_of
-from ..runtime import channel
+from ..protocol.messages import BackedUp, Copied, Moved, Unprotected
+from ..runtime import channel, events
+from ..runtime.guard import protective
 from ..runtime.hooks import on_audit
-from ..runtime.plan import PLAN, on_renewal
+from ..runtime.plan import PLAN
 
 _MOST_WATCHED = 2048
 
-# Other hooks add functions here, to be called before any file is renamed, copied or removed.
-before_change: list[Callable[[], None]] = []
-before_any_overwrite: list[Callable[[str | None], None]] = []
-_watched: dict[str, None] = {}  # a set that keeps its order
-_busy: set[str] = set()  # our own operations raise audit events too
+
+class _State:
+    """This holds the checkpoints' files, and those on which we are at work."""
+
+    def __init__(self) -> None:
+        self.watched: dict[str, None] = {}  # a set that keeps its order
+        self.busy: set[str] = set()  # our own operations raise audit events too
+
+
+_state = _State()
 
 
 def install() -> None:
-    _watch_those_of_the_plan()
-    on_renewal.append(_watch_those_of_the_plan)
-    on_audit("open", _opening)
-    on_audit("os.truncate", lambda path, length: before_overwrite(None if length else path_of(path)))
-    on_audit("os.remove", _removing)
-    on_audit("os.rename", _renaming)
-    on_audit("os.link", _copying)
-    on_audit("shutil.copyfile", _copying)
-    on_audit("os.rmdir", _removing_folder)
+    events.when_plan_is_ready(_watch_those_of_the_plan)
+    on_audit("open", _opening, keep_on=True)
+    on_audit("os.truncate", _truncating, keep_on=True)
+    on_audit("os.remove", _removing, keep_on=True)
+    on_audit("os.rename", _renaming, keep_on=True)
+    on_audit("os.link", _copying, keep_on=True)
+    on_audit("shutil.copyfile", _copying, keep_on=True)
+    on_audit("os.rmdir", _removing_folder, keep_on=True)
 
 
 def _watch_those_of_the_plan() -> None:
-    _watched.update(dict.fromkeys(PLAN.get("checkpoint_files", ())))
+    _state.watched.update(dict.fromkeys(PLAN.late["checkpoint_files"]))
 
 
 def watch(path: str) -> None:
-    _watched.pop(path, None)
-    _watched[path] = None
-    if len(_watched) > _MOST_WATCHED:
-        del _watched[next(iter(_watched))]
+    _state.watched.pop(path, None)
+    _state.watched[path] = None
+    if len(_state.watched) > _MOST_WATCHED:
+        del _state.watched[next(iter(_state.watched))]
 
 
 def watches(path: str) -> bool:
-    return path in _watched
+    return path in _state.watched
 
 
-def keep(path: str, doomed: bool = False) -> str | None:
-    """Give the file a backup and return its path. A doomed file is left behind empty, with the same mode."""
-    if path in _busy:
+def keep(path: str, detach: bool = False) -> str | None:
+    """Give the file a backup and return its path. With `detach`, an empty file of the same mode takes its place."""
+    if path in _state.busy:
         return None
-    _busy.add(path)
+    _state.busy.add(path)
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode) or not status.st_size:
             return None
-        folder = hidden_folder(path, PLAN["job"])
+        folder = hidden_folder(path, PLAN.at_import["job"])
         name = f"{os.path.basename(path)[:150]}.{status.st_ino}-{status.st_mtime_ns}{BACKUP_SUFFIX}"
         backup = os.path.join(folder, name)
         os.makedirs(folder, PRIVATE, exist_ok=True)
@@ -71,10 +77,10 @@ def keep(path: str, doomed: bool = False) -> str | None:
         except FileExistsError:
             pass
         except OSError:
-            if not doomed:
+            if not detach:
                 return None
             os.rename(path, backup)
-        if doomed:
+        if detach:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
@@ -85,39 +91,43 @@ def keep(path: str, doomed: bool = False) -> str | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        channel.send("unprotected", path=path, error=error.strerror)
+        channel.send(Unprotected(path=path, error=error.strerror))
         return None
     finally:
-        _busy.discard(path)
+        _state.busy.discard(path)
 
 
-def before_overwrite(path: str | None) -> None:
-    for hook in before_any_overwrite:
-        hook(path)
-    if path and (path in _watched or _linked_to_a_backup(path)) and os.access(path, os.W_OK):
-        _rescue(path, doomed=True)
+@protective
+def before_overwrite(target: Any) -> None:
+    """The file of this name is about to be overwritten in place."""
+    path = path_of(target)
+    if not path:
+        return
+    events.before_overwrite.emit(path)
+    if (path in _state.watched or _linked_to_a_backup(path)) and os.access(path, os.W_OK):
+        _back_up(path, detach=True)
 
 
 def _linked_to_a_backup(path: str) -> bool:
-    """Another process saved it. Writing in place would destroy the backup too."""
+    """Tell whether another process has given it a backup. Writing in place would destroy the backup too."""
     try:
-        return os.stat(path).st_nlink > 1 and os.path.isdir(hidden_folder(path, PLAN["job"]))
+        return os.stat(path).st_nlink > 1 and os.path.isdir(hidden_folder(path, PLAN.at_import["job"]))
     except OSError:
         return False
 
 
-def _rescue(path: str, doomed: bool, replaced: bool = True) -> None:
-    if path in _busy:
+def _back_up(path: str, detach: bool, replaced: bool = True) -> None:
+    if path in _state.busy:
         return
     content_id = content_id_at(path)
     # Where no link can be made, only moving the file away saves it.
-    backup = content_id and ((not doomed and keep(path)) or keep(path, doomed=True))
-    if backup:
-        channel.send("kept", path=path, content_id=content_id, backup=backup, replaced=replaced)
+    backup = content_id and ((not detach and keep(path)) or keep(path, detach=True))
+    if content_id and backup:
+        channel.send(BackedUp(path=path, content_id=content_id, backup=backup, replaced=replaced))
 
 
 def entry_of(path: Any, folder: int | None = -1) -> str:
-    """The entry that an operation acts on: links are resolved in its folder, but not in its last part."""
+    """Return the entry that an operation acts on. Links are resolved in its folder, but not in its last part."""
     name = os.fsdecode(path).rstrip(os.sep)
     if folder is not None and folder >= 0:
         name = os.path.join(f"/proc/self/fd/{folder}", name)
@@ -126,55 +136,60 @@ def entry_of(path: Any, folder: int | None = -1) -> str:
 
 def _opening(path: Any, mode: Any, flags: int) -> None:
     if flags & os.O_TRUNC and not isinstance(path, int):
-        before_overwrite(path_of(path))
+        before_overwrite(path)
 
 
-def _settle() -> bool:
-    """Whether there is any checkpoint for a change of files to bear on."""
-    if _busy:
+def _truncating(path: Any, length: int) -> None:
+    if not length:
+        before_overwrite(path)
+
+
+def _has_checkpoints() -> bool:
+    """Have unfinished saves reported, and tell whether there is any checkpoint for a change of files to bear on."""
+    if _state.busy:
         return False
-    for hook in before_change:
-        hook()
-    return bool(_watched)
+    events.before_file_change.emit()
+    return bool(_state.watched)
 
 
 def _removing(path: Any, folder: int | None = -1) -> None:
-    if _settle() and (name := entry_of(path, folder)) in _watched and not os.path.islink(name):
-        _rescue(name, doomed=False, replaced=False)
+    if _has_checkpoints() and (name := entry_of(path, folder)) in _state.watched and not os.path.islink(name):
+        _back_up(name, detach=False, replaced=False)
 
 
 def _renaming(source: Any, target: Any, source_folder: int = -1, target_folder: int = -1) -> None:
-    if not _settle():
+    if not _has_checkpoints():
         return
-    source, target = entry_of(source, source_folder), entry_of(target, target_folder)
+    source = entry_of(source, source_folder)
+    target = entry_of(target, target_folder)
     if source == target or not os.path.lexists(source):
         return
-    if target in _watched and not os.path.islink(target):
-        _rescue(target, doomed=False)
-    arrivals = [new for path in _watched if (new := moved(path, source, target)) != path]
+    if target in _state.watched and not os.path.islink(target):
+        _back_up(target, detach=False)
+    arrivals = [new for path in _state.watched if (new := moved(path, source, target)) != path]
     for path in arrivals:
         watch(path)
     if arrivals or os.path.isdir(source):  # another rank may have saved into the folder
-        channel.send("moved", source=source, target=target)
+        channel.send(Moved(source=source, target=target))
 
 
 def _copying(source: Any, target: Any, *folders: int) -> None:
-    if _settle() and (original := path_of(source)) in _watched and (copy := path_of(target)):
+    if _has_checkpoints() and (original := path_of(source)) in _state.watched and (copy := path_of(target)):
         watch(copy)
-        channel.send("copied", source=original, target=copy)
+        channel.send(Copied(source=original, target=copy))
 
 
 def _removing_folder(path: Any, folder: int | None = -1) -> None:
     """The script cannot see our hidden folder, so it must not stand in the way: it moves up a level."""
-    doomed = entry_of(path, folder)
-    hidden = os.path.join(doomed, HIDDEN)
-    if not os.path.isdir(hidden) or os.listdir(doomed):
+    removed = entry_of(path, folder)
+    hidden = os.path.join(removed, HIDDEN)
+    if not os.path.isdir(hidden) or os.listdir(removed):
         return
     with contextlib.suppress(OSError):
         for parent, _, names in os.walk(hidden, topdown=False):
-            above = moved(parent, hidden, os.path.join(os.path.dirname(doomed), HIDDEN))
+            above = moved(parent, hidden, os.path.join(os.path.dirname(removed), HIDDEN))
             for name in names:
                 os.makedirs(above, PRIVATE, exist_ok=True)
                 os.rename(os.path.join(parent, name), os.path.join(above, name))
             os.rmdir(parent)
-        channel.send("moved", source=hidden, target=os.path.join(os.path.dirname(doomed), HIDDEN))
+        channel.send(Moved(source=hidden, target=os.path.join(os.path.dirname(removed), HIDDEN)))

@@ -10,7 +10,8 @@ from itertools import islice
 from typing import Any
 
 from ..protocol.files import holds_state
-from ..training import steps, weights
+from ..runtime.guard import raised_by_signal_handler
+from ..training import optimizers, weights
 
 _WEIGHT = re.compile(r"(^|[._])(weight|bias|running_mean|running_var)(_\w+)?$")
 _MODEL = re.compile(r"(^|_)(model|module|net|network|state_dict|params|generator|discriminator|ema)(_|$)")
@@ -19,9 +20,11 @@ _LONGEST_LIST = 32  # a list of optimizers is short; a list of predictions is no
 
 
 class Contents:
+    """This finds the tensors in an object that the script saves or has loaded, and tells what kinds they are."""
+
     def __init__(self, saved: Any, path: str | None = None) -> None:
         self._torch = sys.modules["torch"]
-        self._trained = set(map(weights.address, steps.trained_weights())) - {0}
+        self._trained = set(map(weights.address, optimizers.trained_weights())) - {0}
         self._tensors: list[tuple[str, Any]] = []
         self.kinds: set[str] = set()
         self._walk(saved, "", 0)
@@ -33,6 +36,14 @@ class Contents:
         return next((name for name, tensor in self._tensors if weights.has_nan(tensor)), None)
 
     def _walk(self, value: Any, name: str, depth: int) -> None:
+        try:
+            self._look_into(value, name, depth)
+        except Exception as error:
+            # The script's own classes may raise when they are read, as OmegaConf does for a value of "???".
+            if raised_by_signal_handler(error):
+                raise
+
+    def _look_into(self, value: Any, name: str, depth: int) -> None:
         torch = self._torch
         if isinstance(value, torch.nn.Module):
             self._add("weights", list(value.named_parameters()))

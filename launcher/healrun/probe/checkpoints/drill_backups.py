@@ -8,27 +8,31 @@ import shutil
 import stat
 from typing import Any
 
-from ..protocol.files import path_of
-from ..runtime import channel
+from ..protocol.messages import KeptOriginal, Unprotected
+from ..runtime import channel, events
 from ..runtime.hooks import on_audit
 from ..runtime.plan import PLAN
 from . import backups
 
 _NOT_WORTH_KEEPING = re.compile(r"^/(dev|proc|sys)/|/(__pycache__|\.cache|\.healrun)/|\.lock$")
-_busy: list[str] = []
+_DRILL = PLAN.at_import["drill"]
+
+_busy: list[str] = []  # our own operations raise audit events too
 
 
 def install() -> None:
-    if "drill" in PLAN:
-        backups.before_any_overwrite.append(lambda path: _keep(path, in_place=True))
-        on_audit("open", _opening)
-        on_audit("os.remove", lambda path, folder=-1: _keep(backups.entry_of(path, folder)))
-        on_audit("os.rename", _renaming)
+    if _DRILL:
+        events.before_overwrite.subscribe(_overwriting, keep_on=True)
+        on_audit("os.remove", _removing, keep_on=True)
+        on_audit("os.rename", _renaming, keep_on=True)
 
 
-def _opening(path: Any, mode: Any, flags: int) -> None:
-    if flags & os.O_TRUNC and not isinstance(path, int):
-        _keep(path_of(path), in_place=True)
+def _overwriting(path: str) -> None:
+    _keep(path, in_place=True)
+
+
+def _removing(path: Any, folder: int = -1) -> None:
+    _keep(backups.entry_of(path, folder))
 
 
 def _renaming(source: Any, target: Any, source_folder: int = -1, target_folder: int = -1) -> None:
@@ -40,23 +44,23 @@ def _renaming(source: Any, target: Any, source_folder: int = -1, target_folder: 
             _keep(os.path.join(folder, name))
 
 
-def _keep(path: str | None, in_place: bool = False) -> None:
-    if _busy or not path or _NOT_WORTH_KEEPING.search(path):
+def _keep(path: str, in_place: bool = False) -> None:
+    if _busy or not _DRILL or _NOT_WORTH_KEEPING.search(path):
         return
     _busy.append(path)
     try:
         status = os.lstat(path)
         # Not beside the file, since the script may be about to remove that whole folder.
-        kept = PLAN["drill"]["folder"] + path
-        if stat.S_ISDIR(status.st_mode) or status.st_mtime >= PLAN["drill"]["began"] or os.path.lexists(kept):
+        kept = _DRILL["folder"] + path
+        if stat.S_ISDIR(status.st_mode) or status.st_mtime >= _DRILL["began"] or os.path.lexists(kept):
             return
         os.makedirs(os.path.dirname(kept), exist_ok=True)
         _copy(path, kept, in_place)
-        channel.send("original", path=path, kept=kept)
+        channel.send(KeptOriginal(path=path, kept=kept))
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:
-        channel.send("unprotected", path=path, error=error.strerror)
+        channel.send(Unprotected(path=path, error=error.strerror))
         os._exit(1)  # a drill is not worth a checkpoint
     finally:
         _busy.pop()

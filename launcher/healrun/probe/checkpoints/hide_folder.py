@@ -21,10 +21,11 @@ def install() -> None:
 
 
 class _Builtin:
-    """Stands in for a built-in function. A Python function would turn into a method in old pathlib."""
+    """This stands in for a built-in function. A Python function would turn into a method in old pathlib."""
 
     def __init__(self, real: Any, around: Callable[[Any, Any], Any]) -> None:
-        self.__wrapped__, self._around = real, around
+        self.__wrapped__ = real
+        self._around = around
         self.__name__ = self.__qualname__ = real.__name__
         self.__module__ = "os"
 
@@ -46,6 +47,8 @@ def _scandir(real: Any, path: Any) -> Any:
 
 
 class _Entries:
+    """This is the result of os.scandir, less our hidden folder."""
+
     def __init__(self, entries: Any) -> None:
         self._entries = entries
         self.close = entries.close

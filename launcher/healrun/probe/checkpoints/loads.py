@@ -5,10 +5,13 @@ from __future__ import annotations
 import re
 from typing import Any, Callable
 
+from ..protocol.facts import ErrorFacts
 from ..protocol.files import content_id_at, content_id_in, path_of
-from ..runtime import channel, errors, ranks
-from ..runtime.hooks import guarded, on_audit, on_import, patch
-from ..runtime.plan import OVERRIDES, PLAN
+from ..protocol.messages import Loaded
+from ..runtime import channel, events, ranks
+from ..runtime.guard import guarded, protective
+from ..runtime.hooks import on_audit, on_import, patch
+from ..runtime.plan import PLAN
 from ..runtime.source import users_files
 from ..training import steps
 from . import backups
@@ -17,28 +20,37 @@ from .contents import Contents
 _MOST_LOADS_INSPECTED = 256  # beyond that, it is a data set
 _LOOKS_FOR_A_FILE = r"\b(exists|isfile|is_file|isdir|is_dir|glob|listdir|scandir|iterdir)\("
 _FINDS_ITS_CHECKPOINT = _LOOKS_FOR_A_FILE + r"(.*(ckpt|checkpoint|snapshot|latest|\.pt)|(.*\n){0,12}.*torch\.load\()"
-_loads = 0
-_last_opened: Any = None  # the file that a buffer was most likely read from
-_failed: dict[str, Any] = {}
+_FACTS = "_healrun_facts"  # the attribute of an exception that a load has raised
+
+
+class _State:
+    """This holds what the script has opened and loaded so far."""
+
+    def __init__(self) -> None:
+        self.loads = 0
+        self.last_opened: Any = None  # the file that a buffer was most likely read from
+
+
+_state = _State()
 
 
 def install() -> None:
     on_import("torch.serialization", lambda module: patch(module, "load", _load))
     on_audit("open", _opening)
-    errors.error_details.append(_error_details)
-    steps.at_first_step.append(_look_for_loading_code)
+    events.error_details.subscribe(_name_failed_file)
+    events.first_step.subscribe(_look_for_loading_code)
 
 
 def _load(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     source = args[0] if args else kwargs.get("f")
-    if OVERRIDES.get("trust_own_checkpoints") and _is_own(source, _last_opened):
+    if PLAN.late["trust_own_checkpoints"] and _is_own(source, _state.last_opened):
         kwargs["weights_only"] = False
     return watched(lambda: real(*args, **kwargs), source)
 
 
 def watched(read: Callable[[], Any], source: Any) -> Any:
     """Call `read`, which loads an object from a path or a file."""
-    opened = _last_opened
+    opened = _state.last_opened
     try:
         loaded = read()
     except Exception as error:
@@ -49,44 +61,42 @@ def watched(read: Callable[[], Any], source: Any) -> Any:
 
 
 def _opening(path: Any, mode: Any, flags: int) -> None:
-    global _last_opened
     if mode == "r" and not isinstance(path, int):
-        _last_opened = path
+        _state.last_opened = path
 
 
 def _identify(source: Any, opened: Any) -> tuple[str | None, str | None]:
-    """The path and content id of what is being loaded."""
+    """Return the path and content id of what is being loaded."""
     path = path_of(source)
     if path:
         return path, content_id_at(path)
-    content_id, path = content_id_in(source), path_of(opened)
+    content_id = content_id_in(source)
+    path = path_of(opened)
     return (path if content_id and content_id_at(path) == content_id else None), content_id
 
 
 @guarded
 def _is_own(source: Any, opened: Any) -> bool:
-    """Whether this job wrote it. Unpickling runs code, so both the place and the content must agree."""
+    """Tell whether this job wrote it. Unpickling runs code, so both the place and the content must agree."""
     path, content_id = _identify(source, opened)
-    return path in PLAN.get("checkpoint_files", ()) and content_id in PLAN.get("own_content_ids", ())
+    return path in PLAN.late["checkpoint_files"] and content_id in PLAN.late["own_content_ids"]
 
 
-@guarded
+@protective
 def _report(loaded: Any, source: Any, opened: Any) -> None:
-    global _loads
-    _loads += 1
+    _state.loads += 1
     if ranks.in_loader_worker() or steps.trained():
         return
-    if _loads > _MOST_LOADS_INSPECTED and path_of(source) not in PLAN.get("checkpoint_files", ()):
+    if _state.loads > _MOST_LOADS_INSPECTED and path_of(source) not in PLAN.late["checkpoint_files"]:
         return
     path, content_id = _identify(source, opened)
     kinds = Contents(loaded, path).kinds
     if kinds:
         if path:
             backups.watch(path)
-        channel.send("loaded", path=path, content_id=content_id, kinds=sorted(kinds))
+        channel.send(Loaded(path=path, content_id=content_id, kinds=sorted(kinds)))
 
 
-@guarded
 def _look_for_loading_code() -> None:
     """A script that finds its own checkpoint shows no sign of it in a first run, except in its source.
 
@@ -101,12 +111,10 @@ def _look_for_loading_code() -> None:
 
 @guarded
 def _note_failure(error: Exception, source: Any, opened: Any) -> None:
-    if not ranks.in_loader_worker():
-        _failed.update(error=id(error), path=_identify(source, opened)[0], own=_is_own(source, opened))
+    if not ranks.in_loader_worker() and (path := _identify(source, opened)[0]):
+        vars(error)[_FACTS] = ErrorFacts(loading=path, loading_own=bool(_is_own(source, opened)))
 
 
-@guarded
-def _error_details(chain: list[BaseException]) -> dict[str, Any]:
-    if _failed.get("path") and _failed["error"] in map(id, chain):
-        return {"loading": _failed["path"], "loading_own": _failed["own"]}
-    return {}
+def _name_failed_file(chain: list[BaseException], facts: ErrorFacts) -> None:
+    for error in chain:
+        facts.update(vars(error).get(_FACTS, {}))

@@ -11,41 +11,57 @@ import threading
 from typing import Any, Callable, Iterator
 
 from ..protocol.files import content_id_at, content_id_in, path_of, pattern_of
-from ..runtime import channel, ranks
-from ..runtime.hooks import guarded, on_audit, on_import, patch
-from ..training import steps
+from ..protocol.messages import Saved, Saving
+from ..runtime import channel, events, ranks
+from ..runtime.compiler import compiling
+from ..runtime.guard import protective
+from ..runtime.hooks import on_audit, on_import, patch
+from ..training import optimizers, steps
 from . import backups, sidecars
 from .contents import Contents
 
 _MOST_FILES_A_STEP = 128  # more than this is a cache or a dump of results
 _STEPS_TO_REACH_A_FILE = 20  # a buffer that takes longer was meant for the network
-# Other hooks add functions here, to be called when a save holds NaN.
-on_nan: list[Callable[[], Any]] = []
-_muted: list[None] = []
-_numbers = itertools.count()
-_files = {"step": 0, "count": 0}
-_background: dict[str, int] = {}  # the step of the checkpoint that a thread is writing, by each name in it so far
-_waiting: list[Save] = []  # saves whose bytes have yet to reach their file
+
+
+class _State:
+    """This holds the saves that are under way, and counts those of the current step."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self.muted: list[None] = []  # one for each block that has asked for it, in whichever thread
+        self.step = 0
+        self.files_in_step = 0
+        self.background: dict[str, int] = {}  # the step of the checkpoint that a thread writes, by each name in it
+        self.waiting: list[Save] = []  # saves whose bytes have yet to reach their file
+
+
+_state = _State()
 
 
 class Save:
+    """This reports one file's save to the supervisor, as it begins and as it ends, and gives the file a backup."""
+
     def __init__(self, path: str | None, kinds: set[str], nan: str | None, step: int | None = None) -> None:
-        self.number, self.path, self.nan = next(_numbers), path, nan
+        self.number = next(_state.numbers)
+        self.path = path
+        self.nan = nan
         self.stream: Any = None  # a compressor or the like, which has the last bytes until it is closed
         self.content_id: str | None = None  # of the buffer that was saved to
         self.candidates: list[str] = []  # files that the buffer may have been written to
         background = threading.current_thread() is not threading.main_thread() and not steps.in_training_thread()
         self.step: int = step or (_background_step(path) if background and path else steps.position())
-        self._facts: dict[str, Any] = {"kinds": sorted(kinds), "nan": nan, "background": background}
-        self._facts["optimizer"] = None if background else steps.optimizer_state()
+        optimizer = None if background else optimizers.state_of(optimizers.lead())
+        self._message = Saving(self.number, path, self.step, sorted(kinds), nan, background, optimizer)
         self.begin(path)
 
     def begin(self, path: str | None) -> None:
         self.path = path
-        channel.send("saving", number=self.number, path=path, step=self.step, **self._facts)
+        channel.send(self._message._replace(path=path))
 
     def end(self, complete: bool) -> None:
-        content_id = backup = None
+        content_id = None
+        backup = None
         if complete and self.path:
             backups.watch(self.path)
             content_id = content_id_at(self.path)
@@ -54,18 +70,18 @@ class Save:
             backup = None if self.nan or passing else backups.keep(self.path)
             steps.describe_next_steps()
             sidecars.saved(self.path, self.step)
-        channel.send("saved", number=self.number, content_id=content_id, backup=backup)
-        for hook in on_nan if self.nan else ():
-            hook()
+        channel.send(Saved(number=self.number, content_id=content_id, backup=backup))
+        if self.nan:
+            events.saved_nan.emit()
 
 
 def install() -> None:
     on_import("torch.serialization", lambda module: patch(module, "save", _save))
-    on_audit("open", _opening)
-    steps.before_backward.append(settle)
-    backups.before_change.append(settle)
+    on_audit("open", _opening, keep_on=True)
+    events.before_backward.subscribe(settle, keep_on=True)
+    events.before_file_change.subscribe(settle, keep_on=True)
     atexit.register(settle)
-    os.register_at_fork(after_in_child=_waiting.clear)
+    os.register_at_fork(after_in_child=_state.waiting.clear)
 
 
 def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,8 +91,13 @@ def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def watched(write: Callable[[], Any], saved: Any, target: Any) -> Any:
     """Call `write`, which saves an object to a path or a file."""
-    ignored = steps.compiling() or (_muted and not isinstance(target, (str, os.PathLike)))
-    save = None if ignored else _begin(saved, target)
+    by_name = isinstance(target, (str, os.PathLike))
+    save = None
+    if not compiling() and (by_name or not _state.muted) and not ranks.in_loader_worker():
+        settle()
+        if by_name:
+            backups.before_overwrite(target)  # torch opens the file in C++, which raises no audit event
+        save = _begin(saved, target)
     complete = False
     try:
         result = write()
@@ -89,22 +110,17 @@ def watched(write: Callable[[], Any], saved: Any, target: Any) -> Any:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """For a framework that writes its shards as many saves to one stream, and reports them itself."""
-    _muted.append(None)
+    """This is for a framework that writes its shards as many saves to one stream, and reports them itself."""
+    _state.muted.append(None)
     try:
         yield
     finally:
-        _muted.pop()
+        _state.muted.pop()
 
 
-@guarded
+@protective
 def _begin(saved: Any, target: Any) -> Save | None:
-    if ranks.in_loader_worker():
-        return None
-    settle()
     path = path_of(target)
-    if isinstance(target, (str, os.PathLike)):
-        backups.before_overwrite(path)  # torch opens the file in C++, which raises no audit event
     if path and os.path.exists(path) and not os.path.isfile(path):
         return None  # /dev/null, a pipe
     contents = Contents(saved, path)
@@ -113,7 +129,7 @@ def _begin(saved: Any, target: Any) -> Save | None:
     return Save(path, contents.kinds, _first_nan(contents))
 
 
-@guarded
+@protective
 def _first_nan(contents: Contents) -> str | None:
     try:
         return contents.first_nan()
@@ -129,51 +145,54 @@ def _temporary_folder() -> str:
 
 def _room_for_another() -> bool:
     step = steps.position()
-    _files.update(step=step, count=_files["count"] + 1 if _files["step"] == step else 1)
-    return _files["count"] <= _MOST_FILES_A_STEP
+    if step != _state.step:
+        _state.step = step
+        _state.files_in_step = 0
+    _state.files_in_step += 1
+    return _state.files_in_step <= _MOST_FILES_A_STEP
 
 
 def _background_step(path: str) -> int:
     """Training moves on while a thread writes, so its files belong together until a name comes round again."""
-    if pattern_of(path) in _background:
-        _background.clear()
-    return _background.setdefault(pattern_of(path), next(iter(_background.values()), steps.position()))
+    if pattern_of(path) in _state.background:
+        _state.background.clear()
+    return _state.background.setdefault(pattern_of(path), next(iter(_state.background.values()), steps.position()))
 
 
-@guarded
+@protective
 def _end(save: Save, target: Any, complete: bool) -> None:
     file = getattr(target, "file", target)  # tempfile wraps its files
     direct = isinstance(file, (str, os.PathLike, io.FileIO, io.BufferedWriter, io.BufferedRandom))
     if complete and save.path and not direct:
         save.stream = target
-        _waiting.append(save)
+        _state.waiting.append(save)
         return
     save.end(complete)
     if complete and not save.path:
         save.content_id = content_id_in(target)
         if save.content_id:
-            _waiting[:] = [*_waiting[-7:], save]
+            _state.waiting[:] = [*_state.waiting[-7:], save]
 
 
 def _opening(path: Any, mode: Any, flags: int) -> None:
-    if _waiting and flags & (os.O_WRONLY | os.O_RDWR) and (name := path_of(path)):
-        for save in _waiting:
+    if _state.waiting and flags & (os.O_WRONLY | os.O_RDWR) and (name := path_of(path)):
+        for save in _state.waiting:
             save.candidates = [*save.candidates[-7:], name]
 
 
-@guarded
+@protective
 def settle() -> None:
     """Report the saves that have reached a file since: through a buffer, or a stream now closed."""
-    for save in list(_waiting):
+    for save in list(_state.waiting):
         if save.stream is not None:
             arrived = getattr(save.stream, "closed", True)
         else:
             path = next((path for path in save.candidates if content_id_at(path) == save.content_id), None)
             arrived = path is not None
-        if arrived and save in _waiting:
-            _waiting.remove(save)
+        if arrived and save in _state.waiting:
+            _state.waiting.remove(save)
             if save.stream is None:
                 save.begin(path)
             save.end(complete=True)
         elif save.stream is None and steps.position() > save.step + _STEPS_TO_REACH_A_FILE:
-            _waiting.remove(save)
+            _state.waiting.remove(save)

@@ -6,127 +6,138 @@ The loss is read late. The weights are read, with a wait for the GPU, only once 
 
 from __future__ import annotations
 
-import collections
+import atexit
 import math
 import re
 import sys
+import time
 from typing import Any
 
-from ..checkpoints import saves
-from ..runtime import channel, counters, errors
-from ..runtime.hooks import guarded
+from ..protocol.counters import Counter
+from ..protocol.messages import BadLoss, NanBehindError, NonFinite, WeightsSound
+from ..runtime import channel, events
+from ..runtime.counters import counters
+from ..runtime.guard import guarded
 from ..runtime.source import is_users_code
-from ..training import loaders, steps, weights
+from ..training import losses, steps, weights
 from ..training.async_read import AsyncRead, capturing
+from ..training.optimizers import trained_weights
 
 _STUCK_AFTER = 50  # steps with a NaN loss: a GradScaler has by then halved its scale to nothing
 _BATCHES_WITHOUT_BACKWARD = 20  # a script that skips bad batches would skip every one once its weights are NaN
 _GPU_MAY_BE_STUCK = re.compile(r"nccl|gloo|cuda error|out of memory", re.IGNORECASE)
 
-_losses: collections.deque[tuple[int, AsyncRead]] = collections.deque(maxlen=64)
-_suspect_step: int | None = None
-_streak = 0
-_streak_fingerprint = 0.0
-_batches_at_backward = 0
-_norms: AsyncRead | None = None
+
+class _State:
+    """This holds the signs of NaN that have not yet come to a verdict."""
+
+    def __init__(self) -> None:
+        self.suspect_step: int | None = None  # of a bad loss, until the weights have been seen to be sound after it
+        self.streak = 0  # NaN losses in a row
+        self.streak_fingerprint = 0.0  # of the weights as it began
+        self.batches_at_backward = 0
+        self.norms: AsyncRead | None = None
+
+
+_state = _State()
 
 
 def install() -> None:
-    steps.on_loss.append(_watch_loss)
-    steps.at_first_step.append(_note_placeholders)
-    loaders.after_batch.append(_after_batch)
-    saves.on_nan.append(_check_weights)
-    errors.after_report.append(_look_behind_error)
+    events.before_backward.subscribe(_note_backward)
+    events.loss_read.subscribe(_judge_loss)
+    events.first_step.subscribe(_note_placeholders)
+    events.after_batch.subscribe(_after_batch)
+    events.saved_nan.subscribe(_check_weights)
+    events.error_reported.subscribe(_look_behind_error)
+    atexit.register(_at_exit)
 
 
-@guarded
-def _watch_loss(loss: Any) -> None:
-    global _batches_at_backward
-    _batches_at_backward = counters.counts[counters.BATCHES]
-    if capturing():
-        return
-    part = weights.local(loss[0] if isinstance(loss, (list, tuple)) and loss else loss)
-    if part is not None and part.numel() == 1 and part.device.type in ("cpu", "cuda"):
-        _losses.append((steps.position(), AsyncRead(part.reshape(()))))
-    while _losses and _losses[0][1].ready():
-        step, late = _losses.popleft()
-        _judge(step, late.value())
+def _note_backward() -> None:
+    _state.batches_at_backward = counters.counts[Counter.BATCHES]
 
 
-def _stuck_after() -> int:
-    return _STUCK_AFTER * int(channel.facts.get("accumulation", 1))
-
-
-def _judge(step: int, loss: float) -> None:
-    global _streak, _streak_fingerprint, _suspect_step
-    _streak = _streak + 1 if math.isnan(loss) else 0
-    if _streak > _stuck_after():
+def _judge_loss(step: int, loss: float) -> None:
+    _state.streak = _state.streak + 1 if math.isnan(loss) else 0
+    stuck_after = _STUCK_AFTER * (channel.reported("accumulation") or 1)
+    if _state.streak > stuck_after:
         return  # the loss has a NaN term that gives no gradient, and the training goes on
-    if _suspect_step is not None and step > _suspect_step and not _check_weights():
-        channel.send("weights_sound", step=step)
-        _suspect_step = None
-    if not math.isfinite(loss) and _suspect_step is None:
-        _suspect_step = step
-        channel.send("bad_loss", step=step)
+    if _state.suspect_step is not None and step > _state.suspect_step and not _check_weights():
+        channel.send(WeightsSound(step))
+        _state.suspect_step = None
+    if not math.isfinite(loss) and _state.suspect_step is None:
+        _state.suspect_step = step
+        channel.send(BadLoss(step))
         _check_weights()
-    if _streak == 1:
-        _streak_fingerprint = weights.fingerprint(steps.trained_weights())
-    elif _streak == _stuck_after() and _streak_fingerprint == weights.fingerprint(steps.trained_weights()) != 0:
-        channel.send("non_finite", what=f"{_streak} NaN losses in a row, and no update")
+    if _state.streak == 1:
+        _state.streak_fingerprint = weights.fingerprint(trained_weights())
+    elif _state.streak == stuck_after and _state.streak_fingerprint == weights.fingerprint(trained_weights()) != 0:
+        channel.send(NonFinite(time.monotonic(), f"{_state.streak} NaN losses in a row, and no update"))
 
 
 @guarded
 def _check_weights() -> bool:
-    poisoned = weights.with_nan(steps.trained_weights())
-    if poisoned:
-        channel.send("non_finite", what="NaN weights")
-    return bool(poisoned)
+    has_nan = bool(weights.with_nan(trained_weights()))
+    if has_nan:
+        channel.send(NonFinite(time.monotonic(), "NaN weights"))
+    return has_nan
 
 
-@guarded
 def _note_placeholders() -> None:
     """A parameter that is never used may never have been initialised either. Its NaN harms nothing."""
-    if _suspect_step is None and not capturing():
-        found = weights.with_nan(steps.trained_weights())
+    if _state.suspect_step is None and not capturing() and not steps.counts_late():
+        found = weights.with_nan(trained_weights())
         weights.placeholders.update(weights.address(weight) for weight in found if weight.grad is None)
 
 
-@guarded
 def _after_batch() -> None:
-    global _norms
-    idle = counters.counts[counters.BATCHES] - _batches_at_backward
+    idle = counters.counts[Counter.BATCHES] - _state.batches_at_backward
     if idle == _BATCHES_WITHOUT_BACKWARD and steps.trained() and not capturing():
-        norms = weights.norms([w for w in steps.trained_weights() if weights.address(w) not in weights.placeholders])
-        _norms = None if norms is None else AsyncRead(norms.sum())
-    if _norms and _norms.ready():
-        if math.isnan(_norms.value()):
+        norms = weights.norms([w for w in trained_weights() if weights.address(w) not in weights.placeholders])
+        _state.norms = None if norms is None else AsyncRead(norms.sum())
+    if _state.norms and _state.norms.ready():
+        if math.isnan(_state.norms.value()):
             _check_weights()
-        _norms = None
+        _state.norms = None
+
+
+def _report_unread_loss() -> bool:
+    """Report the first bad loss that has arrived since the last backward pass, and return whether there is one."""
+    bad = [step for step, loss in losses.arrived() if not math.isfinite(loss)]
+    if bad:
+        channel.send(BadLoss(bad[0]))
+    return bool(bad)
 
 
 @guarded
+def _at_exit() -> None:
+    failed = hasattr(sys, "last_value")  # then the GPU may be stuck
+    if not failed and _report_unread_loss():
+        _check_weights()
+
+
 def _look_behind_error(error: BaseException | None, frames: list[Any]) -> None:
     """NaN often surfaces as an assertion about boxes, or as a complaint from SciPy."""
     if "torch" not in sys.modules or not hasattr(sys.modules["torch"], "Tensor"):
         return
+    _report_unread_loss()
     if isinstance(error, (LookupError, AttributeError, NameError, TypeError, OSError, ImportError, MemoryError)):
         return
     if _GPU_MAY_BE_STUCK.search(str(error)[:2000]):
         return
-    if weights.with_nan(steps.trained_weights()):  # so it began in an earlier step, and perhaps on another rank
-        channel.send("nan_behind_error", what="NaN weights")
+    if weights.with_nan(trained_weights()):
+        channel.send(NanBehindError("NaN weights", in_weights=True))
         return
     for frame in reversed(frames):
         if is_users_code(frame.f_code.co_filename) or frame is frames[-1]:
             for name, value in list(frame.f_locals.items()):
                 if weights.with_nan(_outputs_in(value)):
-                    channel.send("bad_loss", step=steps.position())
-                    channel.send("nan_behind_error", what=f"NaN in `{name}`")
+                    channel.send(BadLoss(steps.position()))
+                    channel.send(NanBehindError(f"NaN in `{name}`", in_weights=False))
                     return
 
 
 def _outputs_in(value: Any, depth: int = 0) -> list[Any]:
-    """Tensors that the model computed. Others may hold NaN on purpose, as missing labels do."""
+    """Return the tensors that the model computed. Others may hold NaN on purpose, as missing labels do."""
     if isinstance(value, sys.modules["torch"].Tensor):
         return [value] if value.grad_fn is not None else []
     if depth < 2 and isinstance(value, (dict, list, tuple)) and len(value) <= 64:

@@ -8,46 +8,58 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..runtime import channel
-from ..runtime.hooks import guarded
-from ..runtime.plan import OVERRIDES, PLAN
-from ..training import loaders, steps, weights
+from ..protocol.messages import BadLoss
+from ..runtime import channel, events
+from ..runtime.compiler import compiling
+from ..runtime.guard import guarded
+from ..runtime.plan import PLAN
+from ..training import optimizers, steps, weights
 from ..training.async_read import capturing
 
+_FAILED_STEP = PLAN.at_import["trace_nan_at"]
 _STEPS_EITHER_SIDE = 30
 
-_handles: list[Any] = []
-_found_at: int | None = None
+
+class _State:
+    """This holds the hooks that are set, and the step in which NaN has been found already."""
+
+    def __init__(self) -> None:
+        self.handles: list[Any] = []
+        self.found_at: int | None = None
+
+
+_state = _State()
 
 
 def install() -> None:
-    if "trace_nan_at" in OVERRIDES:
-        steps.on_optimizer.append(_switch)
-        steps.before_backward.append(_switch)
-        loaders.after_batch.append(_switch)
+    if _FAILED_STEP is not None:
+        events.optimizer_made.subscribe(_switch)
+        events.before_backward.subscribe(_switch)
+        events.after_batch.subscribe(_switch)
 
 
-@guarded
 def _switch() -> None:
-    wanted = abs(PLAN.get("base_step", 0) + steps.position() - OVERRIDES["trace_nan_at"]) <= _STEPS_EITHER_SIDE
-    if wanted and not _handles:
-        _handles.append(sys.modules["torch.nn.modules.module"].register_module_forward_hook(_after_module))
-    if wanted and len(_handles) == 1:
+    wanted = abs(PLAN.late["base_step"] + steps.position() - (_FAILED_STEP or 0)) <= _STEPS_EITHER_SIDE
+    if wanted and not _state.handles:
+        _state.handles.append(sys.modules["torch.nn.modules.module"].register_module_forward_hook(_after_module))
+    if wanted and len(_state.handles) == 1:
         # These see each rank's own gradient, before the all-reduce mixes them.
-        trained = [weight for weight in steps.trained_weights() if weight.requires_grad]
-        _handles.extend(weight.register_hook(lambda grad, w=weight: _after_gradient(w, grad)) for weight in trained)
-    while _handles and not wanted:
-        _handles.pop().remove()
+        trained = [weight for weight in optimizers.trained_weights() if weight.requires_grad]
+        _state.handles.extend(
+            weight.register_hook(lambda grad, w=weight: _after_gradient(w, grad)) for weight in trained
+        )
+    while _state.handles and not wanted:
+        _state.handles.pop().remove()
 
 
 def _after_module(module: Any, inputs: Any, output: Any) -> None:
-    if not steps.compiling():
+    if not compiling():
         _check_module(module, inputs, output)
 
 
 @guarded
 def _check_module(module: Any, inputs: Any, output: Any) -> None:
-    if _found_at != steps.position() and not capturing() and weights.with_nan(_tensors(output)):
+    if _state.found_at != steps.position() and not capturing() and weights.with_nan(_tensors(output)):
         name = next((name for name, part in _outermost_module(module).named_modules() if part is module), "")
         label = f"{name} ({type(module).__name__})" if name else type(module).__name__
         _report(f"the {'input' if weights.with_nan(_tensors(inputs)) else 'output'} of {label}")
@@ -55,14 +67,13 @@ def _check_module(module: Any, inputs: Any, output: Any) -> None:
 
 @guarded
 def _after_gradient(weight: Any, gradient: Any) -> None:
-    if _found_at != steps.position() and not capturing() and weights.with_nan([gradient]):
+    if _state.found_at != steps.position() and not capturing() and weights.with_nan([gradient]):
         _report(f"the gradient of {weights.names.get(id(weight), 'a parameter')}")
 
 
 def _report(where: str) -> None:
-    global _found_at
-    _found_at = steps.position()
-    channel.send("bad_loss", step=_found_at, where=where)
+    _state.found_at = steps.position()
+    channel.send(BadLoss(step=_state.found_at, where=where))
 
 
 def _outermost_module(module: Any) -> Any:

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..runtime import channel
-from ..runtime.hooks import guarded
-from ..training import ddp, steps, weights
+from ..protocol.messages import Fingerprint
+from ..runtime import channel, events
+from ..training import ddp, weights
 from ..training.async_read import AsyncRead, capturing
 
 _EVERY = 512  # steps; before that, at each power of two
 _MOST_NUMBERS = 128
 
-_waiting: list[tuple[dict[str, Any], AsyncRead]] = []
+_waiting: list[tuple[Fingerprint, AsyncRead]] = []
 
 
 def install() -> None:
-    steps.before_step.append(_fingerprint)
+    events.before_step.subscribe(_fingerprint)
 
 
-@guarded
 def _fingerprint(step: int) -> None:
     due = step > 1 and (step % _EVERY == 0 or (step < _EVERY and step & (step - 1) == 0))
     if not (due or _waiting) or capturing():
@@ -31,7 +28,7 @@ def _fingerprint(step: int) -> None:
         if norms is not None:
             parts = norms.split(-(-len(present) // _MOST_NUMBERS))
             sums = norms if len(parts) == len(present) else weights.norms(list(parts))
-            _waiting.append(({"step": step, "model": number, "names": present[:: len(parts[0])]}, AsyncRead(sums)))
+            _waiting.append((Fingerprint(step, number, present[:: len(parts[0])], []), AsyncRead(sums)))
     while _waiting and _waiting[0][1].ready():
-        fields, late = _waiting.pop(0)
-        channel.send("fingerprint", norms=late.value(), **fields)
+        message, read = _waiting.pop(0)
+        channel.send(message._replace(norms=read.value()))

@@ -7,60 +7,64 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from ..runtime import channel
-from ..runtime.hooks import guarded
+from ..protocol.messages import Imports, ImportsEnd
+from ..protocol.process import PROBE
+from ..runtime import channel, events
 from ..runtime.plan import PLAN
-from ..runtime.source import PROBE, contents_of, is_users_code
-from ..training import steps
+from ..runtime.source import contents_of, is_users_code
 
 _A_MESSAGE = 200
 
-_sought: dict[str, dict[bytes, bytes]] = {}  # in order, each with the environment of that moment
-_at_start: dict[bytes, bytes] = {}
-_there_at_start: set[str] = set()
+
+class _ImportRecorder:
+    """This import finder finds nothing. It notes each module that is sought, with the environment of that moment."""
+
+    def __init__(self) -> None:
+        self._at_start = dict(os.environb)
+        self._there_at_start = set(sys.modules)
+        self._environment = self._at_start
+        self._sought: dict[str, dict[bytes, bytes]] = {}  # in order
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        now = getattr(os.environ, "_data", self._environment)
+        if now != self._environment:
+            self._environment = dict(now)
+        self._sought.pop(name, None)  # a library may have asked earlier whether it is there
+        self._sought[name] = self._environment
+
+    def report(self, step: int) -> None:
+        if step != 2:  # the first is slow enough
+            return
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+        modules = dict(sys.modules)
+        last = self._at_start
+        # What no finder was asked for was put there by hand, and what the user wrote may change or differ by rank.
+        barred = [name for name in modules if name not in self._sought and name not in self._there_at_start]
+        wanted: list[tuple[str, str, dict[str, str | None] | None]] = []
+        for name, environment in list(self._sought.items()):
+            path = contents_of(modules.get(name)).get("__file__")
+            if isinstance(path, str) and is_users_code(path):
+                barred.append(name)
+            elif isinstance(path, str) and not path.startswith(PROBE):
+                wanted.append((name, path, None if environment is last else self._changes(environment)))
+                last = environment
+        del wanted[_first_to_copy_a_patch([modules[name] for name, _, _ in wanted]) :]
+        for start in range(0, max(len(wanted), len(barred)), _A_MESSAGE):
+            channel.send(Imports(wanted=wanted[start : start + _A_MESSAGE], barred=barred[start : start + _A_MESSAGE]))
+        main = getattr(getattr(modules.get("__main__"), "__spec__", None), "name", "")
+        channel.send(ImportsEnd(total=len(wanted), main=main.partition(".")[0]))
+
+    def _changes(self, environment: dict[bytes, bytes]) -> dict[str, str | None]:
+        names = [name for name in {*environment, *self._at_start} if environment.get(name) != self._at_start.get(name)]
+        return {os.fsdecode(name): os.fsdecode(environment[name]) if name in environment else None for name in names}
 
 
 def install() -> None:
-    if PLAN.get("note_imports") == os.getppid():  # only a process that the supervisor started has a standby
-        _at_start.update(os.environb)
-        _there_at_start.update(sys.modules)
-        sys.meta_path.insert(0, _Witness)
-        steps.before_step.append(_report)
-
-
-class _Witness:
-    environment = _at_start
-
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> None:
-        now = getattr(os.environ, "_data", cls.environment)
-        if now != cls.environment:
-            cls.environment = dict(now)
-        _sought.pop(name, None)  # a library may have asked earlier whether it is there
-        _sought[name] = cls.environment
-
-
-@guarded
-def _report(step: int) -> None:
-    if step != 2:  # the first is slow enough
-        return
-    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _Witness]
-    modules, last = dict(sys.modules), _at_start
-    # What no finder was asked for was put there by hand, and what the user wrote may change or differ by rank.
-    barred = [name for name in modules if name not in _sought and name not in _there_at_start]
-    wanted: list[tuple[str, str, dict[str, str | None] | None]] = []
-    for name, environment in list(_sought.items()):
-        path = contents_of(modules.get(name)).get("__file__")
-        if isinstance(path, str) and is_users_code(path):
-            barred.append(name)
-        elif isinstance(path, str) and not path.startswith(PROBE):
-            wanted.append((name, path, None if environment is last else _changes(environment)))
-            last = environment
-    del wanted[_first_to_copy_a_patch([modules[name] for name, _, _ in wanted]) :]
-    for start in range(0, max(len(wanted), len(barred)), _A_MESSAGE):
-        channel.send("imports", wanted=wanted[start : start + _A_MESSAGE], barred=barred[start : start + _A_MESSAGE])
-    main = getattr(getattr(modules.get("__main__"), "__spec__", None), "name", "")
-    channel.send("imports_end", count=len(wanted), main=main.partition(".")[0])
+    # Only a process that the supervisor started has a standby.
+    if PLAN.is_ready and PLAN.late["note_imports"] == os.getppid():
+        recorder = _ImportRecorder()
+        sys.meta_path.insert(0, recorder)
+        events.before_step.subscribe(recorder.report)
 
 
 def _first_to_copy_a_patch(libraries: list[Any]) -> int:
@@ -75,8 +79,3 @@ def _first_to_copy_a_patch(libraries: list[Any]) -> int:
             if is_code and str(getattr(value, "__module__", "")) in own and holder.setdefault(id(value), place) < place:
                 return place
     return len(libraries)
-
-
-def _changes(environment: dict[bytes, bytes]) -> dict[str, str | None]:
-    names = [name for name in {*environment, *_at_start} if environment.get(name) != _at_start.get(name)]
-    return {os.fsdecode(name): os.fsdecode(environment[name]) if name in environment else None for name in names}

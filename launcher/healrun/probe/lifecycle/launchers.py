@@ -1,12 +1,14 @@
-"""Other launchers inside the job. They may start ranks, but restarting them is left to healrun."""
+"""Lets other launchers inside the job start ranks, but leaves the restarts to healrun."""
 
 from __future__ import annotations
 
 import os
 from typing import Any
 
+from ..protocol.messages import ChildExit, IsLauncher
 from ..runtime import channel, ranks
-from ..runtime.hooks import guarded, on_import, patch
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch
 
 _AGENT = "_HEALRUN_AGENT"  # the pid of the torchrun whose children are ranks
 
@@ -25,7 +27,7 @@ def _launch_agent(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _accelerate_launch(real: Any, /, *args: Any, **kwargs: Any) -> Any:
-    channel.send("launcher")  # its options, --gradient_accumulation_steps among them, are not the script's
+    channel.send(IsLauncher())  # its options, --gradient_accumulation_steps among them, are not the script's
     return real(*args, **kwargs)
 
 
@@ -33,10 +35,10 @@ def _accelerate_launch(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _take_over_restarts(config: Any) -> None:
     config.max_restarts = 0  # its restarts would multiply ours, and come with no checked checkpoint
     os.environ[_AGENT] = str(os.getpid())
-    channel.send("launcher")
+    channel.send(IsLauncher())
 
 
 def _exited(real: Any, child: Any, /, *args: Any, send: Any = channel.send, **kwargs: Any) -> None:
     real(child, *args, **kwargs)
     if child.returncode:
-        send("child_exit", pid=child.pid, code=child.returncode)
+        send(ChildExit(pid=child.pid, code=child.returncode))

@@ -10,11 +10,14 @@ import os
 import sys
 from typing import Any
 
+from ..protocol.messages import Options, ScriptOption
 from ..runtime import channel
-from ..runtime.hooks import guarded, on_import, patch
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch
 from ..runtime.plan import PLAN
 
 _OPTIONS_A_MESSAGE = 50
+_OFF = ("false", "0", "no", "off")  # any other text turns a switch on, the empty one too
 _reported: set[tuple[str, ...]] = set()
 
 
@@ -40,13 +43,13 @@ def _program() -> str:
 @guarded
 def _apply(parser: Any, namespace: Any) -> None:
     # By program, so that a tool which the script runs keeps its own --resume.
-    values = dict(PLAN.get("options", {}).get(_program(), {}))
+    values = dict(PLAN.late["options"].get(_program(), {}))
     for action in parser._actions:
         if action.dest not in values or not action.option_strings:
             continue
         text = values.pop(action.dest)
         if action.nargs == 0:
-            setattr(namespace, action.dest, True)
+            setattr(namespace, action.dest, text.strip().lower() not in _OFF)
         else:
             setattr(namespace, action.dest, parser._get_value(action, text))
 
@@ -59,23 +62,23 @@ def _report(parser: Any, namespace: Any, lenient: bool) -> None:
     _reported.add(dests)
     options = [_describe(action, getattr(namespace, action.dest, None)) for action in parser._actions]
     if lenient:  # it takes words that it does not know, as a trailing list would
-        options.append({"flag": "", "dest": "", "kind": "list", "program": _program()})
+        options.append(ScriptOption("", "", "list", None, (), "", _program()))
     for start in range(0, len(options), _OPTIONS_A_MESSAGE):
-        channel.send("options", options=options[start : start + _OPTIONS_A_MESSAGE])
+        channel.send(Options(options=options[start : start + _OPTIONS_A_MESSAGE]))
 
 
-def _describe(action: Any, value: Any) -> dict[str, Any]:
+def _describe(action: Any, value: Any) -> ScriptOption:
     positive = [flag for flag in action.option_strings if not flag.startswith(("--no-", "--no_"))]
     plain = value is None or isinstance(value, (bool, int, float))
-    return {
-        "flag": max(positive or action.option_strings, key=len, default=""),
-        "dest": action.dest,
-        "kind": _kind(action, value),
-        "value": value if plain else str(value)[:200],
-        "choices": [str(choice)[:50] for choice, _ in zip(action.choices or (), range(20))],
-        "help": str(action.help or "")[:150],
-        "program": _program(),
-    }
+    return ScriptOption(
+        flag=max(positive or action.option_strings, key=len, default=""),
+        dest=action.dest,
+        kind=_kind(action, value),
+        value=value if plain else str(value)[:200],
+        choices=tuple(str(choice)[:50] for choice, _ in zip(action.choices or (), range(20))),
+        help=str(action.help or "")[:150],
+        program=_program(),
+    )
 
 
 def _kind(action: Any, value: Any) -> str:

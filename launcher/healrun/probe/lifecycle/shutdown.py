@@ -11,13 +11,15 @@ import contextlib
 import os
 import time
 
-from ..runtime.hooks import guarded
+from ..runtime.guard import guarded
 
 _NAME = "pt_gloo_runloop"  # old torch does not name its threads, and they are not waited for
 _MOST_SECONDS = 5.0
 _SECONDS_A_LOOK = 0.002
 
-_sleep, _now = time.sleep, time.monotonic  # as they were before gevent or a mock got to them
+# As they were before gevent or a mock got to them.
+_sleep = time.sleep
+_now = time.monotonic
 
 
 def install() -> None:
@@ -27,7 +29,8 @@ def install() -> None:
 
 @guarded
 def _wait_for_gloo() -> None:
-    deadline, before = _now() + _MOST_SECONDS, _gloo_threads()
+    deadline = _now() + _MOST_SECONDS
+    before = _gloo_threads()
     while before and _now() < deadline:
         # A thread that waits for the GIL sleeps too. It takes the GIL now, which shows in its count of switches.
         _sleep(_SECONDS_A_LOOK)
@@ -38,7 +41,7 @@ def _wait_for_gloo() -> None:
 
 
 def _gloo_threads() -> dict[str, tuple[str, str | None]]:
-    """The state of each, and how often it has gone to sleep."""
+    """Return the state of each, and how often it has gone to sleep."""
     threads = {}
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/status", errors="replace") as file:

@@ -14,22 +14,21 @@ import os
 import sys
 from typing import Any, Callable
 
-from ..runtime import channel, plan
+from ..protocol.process import STANDBY_VARIABLE
+from ..runtime import channel, events
 from ..runtime.hooks import on_import
+from ..runtime.plan import PLAN
 from ..runtime.source import contents_of
-
-VARIABLE = "_HEALRUN_STANDBY"  # the descriptor of its line to the supervisor
 
 
 class Forbidden(BaseException):
-    """No `except Exception` in a library may swallow it."""
+    """An import has done what a standby must not do. No `except Exception` in a library may swallow this."""
 
 
 def stand_by() -> None:
-    descriptor = int(os.environ.pop(VARIABLE))
+    descriptor = int(os.environ.pop(STANDBY_VARIABLE))
     os.set_inheritable(descriptor, False)
     with open(descriptor, "rb") as line:
-        channel.hold_back()
         failed_at = _import_all(json.loads(line.readline()))
         gc.collect()
         gc.freeze()  # or the script's first collections would each walk through every library
@@ -44,15 +43,16 @@ def _become_rank(call: dict[str, Any]) -> None:
     for words in sys.argv, getattr(sys, "orig_argv", None):
         if words:
             words[len(words) - call["replace"] :] = call["args"]
-    _set(call["env"])
-    plan.renew()
-    channel.let_go()
+    _update_environment(call["env"])
+    PLAN.renew()
+    channel.send_held_back()
+    events.plan_ready.emit()
 
 
 def _import_all(work: dict[str, Any]) -> int | None:
-    """Returns the place in the list of a module that a standby cannot have."""
+    """Return the place in the list of a module that a standby cannot have."""
     own = {work["main"], *_installed_from_source()}
-    guard = _Guard(set(work["barred"]), own)
+    guard = _ImportGuard(set(work["barred"]), own)
     sys.meta_path.insert(0, guard)
     on_import("torch.cuda", guard.keep_off_the_gpu)
     start = dict(os.environ)
@@ -64,8 +64,10 @@ def _import_all(work: dict[str, Any]) -> int | None:
         if name.partition(".")[0] in own:
             continue
         if name not in sys.modules:
-            _become({**start, **seen})
-            importer, before, state = place, dict(os.environ), _shared_state()
+            _set_environment({**start, **seen})
+            importer = place
+            before = dict(os.environ)
+            state = _shared_state()
             try:
                 importlib.import_module(name)
             except BaseException:
@@ -73,21 +75,24 @@ def _import_all(work: dict[str, Any]) -> int | None:
             changed = _difference(before)
             # With any of these, it matters whether the script's own lines come before the import or after it.
             in_order = state.items() <= _shared_state().items() and not changed.keys() & (seen.keys() - by_libraries)
-            if guard.tripped or _holds_cuda_context() or not in_order:
+            if guard.tripped or PLAN.was_read_too_early or _holds_cuda_context() or not in_order:
                 return place
             by_libraries.update(changed)
         if contents_of(sys.modules.get(name)).get("__file__", path) != path:  # the script has a sys.path of its own
             return importer
     # The script will make its own changes again. A library that has been imported will not.
-    _become({**start, **by_libraries})
-    guard.step_down()
+    _set_environment({**start, **by_libraries})
+    guard.remove()
     return None
 
 
-class _Guard:
+class _ImportGuard:
+    """This keeps a standby's libraries from importing the user's code, and from using the GPU."""
+
     def __init__(self, barred: set[str], packages: set[str]) -> None:
         self.tripped = False
-        self._barred, self._packages = barred, packages
+        self._barred = barred
+        self._packages = packages
         self._cuda: list[tuple[Any, Any]] = []
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
@@ -99,7 +104,7 @@ class _Guard:
         real = cuda._lazy_init
         cuda._lazy_init = lambda: self._trip() if self in sys.meta_path else real()
 
-    def step_down(self) -> None:
+    def remove(self) -> None:
         sys.meta_path.remove(self)
         for cuda, real in self._cuda:
             cuda._lazy_init = real
@@ -110,7 +115,7 @@ class _Guard:
 
 
 def _shared_state() -> dict[str, object]:
-    """The global random generators, and where logs go."""
+    """Return the state of the global random generators, and where logs go."""
     readers: dict[str, Callable[[Any], object]] = {
         "random": lambda random: hash(random.getstate()),
         "numpy.random": lambda random: (random.get_state()[1].tobytes(), random.get_state()[2]),
@@ -125,7 +130,7 @@ def _shared_state() -> dict[str, object]:
 
 
 def _holds_cuda_context() -> bool:
-    """One that a library has made without torch. The driver is asked only if it is loaded already."""
+    """Tell whether a library has made one without torch. The driver is asked only if it is loaded already."""
     if "ctypes" not in sys.modules:
         return False
     ctypes = sys.modules["ctypes"]
@@ -133,7 +138,10 @@ def _holds_cuda_context() -> bool:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     except OSError:
         return False
-    count, flags, active, current = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int(), ctypes.c_void_p()
+    count = ctypes.c_int()
+    flags = ctypes.c_uint()
+    active = ctypes.c_int()
+    current = ctypes.c_void_p()
     if driver.cuDeviceGetCount(ctypes.byref(count)):  # it has not been initialised
         return False
     for device in range(count.value):
@@ -158,11 +166,13 @@ def _difference(before: dict[str, str]) -> dict[str, str | None]:
     return {name: os.environ.get(name) for name in {*before, *os.environ} if os.environ.get(name) != before.get(name)}
 
 
-def _become(wanted: dict[str, Any]) -> None:
-    _set({name: wanted.get(name) for name in {*wanted, *os.environ} if os.environ.get(name) != wanted.get(name)})
+def _set_environment(wanted: dict[str, Any]) -> None:
+    _update_environment(
+        {name: wanted.get(name) for name in {*wanted, *os.environ} if os.environ.get(name) != wanted.get(name)}
+    )
 
 
-def _set(changes: dict[str, Any]) -> None:
+def _update_environment(changes: dict[str, Any]) -> None:
     for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from ..protocol.messages import TemporaryFolder
 from ..runtime import channel
 from ..runtime.hooks import on_audit
 
@@ -15,4 +16,4 @@ def install() -> None:
 
 def _making_folder(path: Any) -> None:
     if isinstance(path, str) and os.path.basename(path).startswith("pymp-"):
-        channel.send("temporary_folder", path=os.path.abspath(path))
+        channel.send(TemporaryFolder(path=os.path.abspath(path)))

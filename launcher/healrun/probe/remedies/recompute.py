@@ -12,10 +12,15 @@ import sys
 import weakref
 from typing import Any, Iterator
 
-from ..runtime import counters, errors
-from ..runtime.hooks import guarded, on_import, patch
-from ..runtime.plan import OVERRIDES
-from ..training import ddp, steps
+from ..protocol.counters import Counter
+from ..protocol.facts import ErrorFacts
+from ..runtime import events
+from ..runtime.compiler import compiling
+from ..runtime.counters import counters
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch
+from ..runtime.plan import PLAN
+from ..training import ddp, optimizers
 
 _LARGEST_STATISTIC = 1 << 16  # a larger buffer is a mask or a table, which the forward pass does not change
 
@@ -23,13 +28,13 @@ _blocks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
-    errors.error_details.append(_error_details)
-    if OVERRIDES.get("recompute_blocks"):
+    events.error_details.subscribe(_measure_model)
+    if PLAN.at_import["recompute_blocks"]:
         on_import("torch.nn.modules.module", _watch_first_forward)
 
 
 def find_blocks(model: Any) -> list[Any]:
-    """The outermost modules that stand in a list beside others of their class, and have parts of their own."""
+    """Return the outermost modules that stand in a list beside others of their class, and have parts of their own."""
     nn = sys.modules["torch.nn"]
     children = list(model.children())
     kinds = collections.Counter(map(type, children))
@@ -39,7 +44,10 @@ def find_blocks(model: Any) -> list[Any]:
         # A list of lists is a model's stages, whose blocks are the better unit.
         inner = find_blocks(child) if isinstance(child, (nn.Sequential, nn.ModuleList)) or not repeated else []
         whole = repeated and not isinstance(child, nn.ModuleList) and any(True for _ in child.children())
-        found += inner or [child] * whole
+        if inner:
+            found += inner
+        elif whole:
+            found.append(child)
     return found
 
 
@@ -57,13 +65,13 @@ def _watch_first_forward(module: Any) -> None:
 
     @guarded
     def adopt(model: Any) -> None:
-        if counters.counts[counters.BACKWARDS]:
+        if counters.counts[Counter.BACKWARDS]:
             handle.remove()
         elif model not in seen:
             seen.update(model.modules())
             recompute(model)
 
-    handle = module.register_module_forward_pre_hook(lambda model, _: None if steps.compiling() else adopt(model))
+    handle = module.register_module_forward_pre_hook(lambda model, _: None if compiling() else adopt(model))
 
 
 def _forward(real: Any, block: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,8 +97,9 @@ def _forward(real: Any, block: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _random_state() -> list[tuple[Any, Any]]:
-    """Of the generators that torch does not replay, as pairs of a setter and its argument."""
-    python, numpy = sys.modules.get("random"), sys.modules.get("numpy.random")
+    """Return the state of the generators that torch does not replay, as pairs of a setter and its argument."""
+    python = sys.modules.get("random")
+    numpy = sys.modules.get("numpy.random")
     states = [(python.setstate, python.getstate())] if python else []
     return [*states, (numpy.set_state, numpy.get_state())] if numpy else states
 
@@ -98,7 +107,8 @@ def _random_state() -> list[tuple[Any, Any]]:
 @contextlib.contextmanager
 def _as_before(buffers: list[tuple[Any, str, Any]], draws: list[tuple[Any, Any]]) -> Iterator[None]:
     """The second run repeats the first one's draws, and works on copies so that BatchNorm's statistics move once."""
-    originals, later = [(part, name, part._buffers[name]) for part, name, _ in buffers], _random_state()
+    originals = [(part, name, part._buffers[name]) for part, name, _ in buffers]
+    later = _random_state()
     for part, name, buffer in buffers:
         part._buffers[name] = buffer.clone()
     for put, state in draws:
@@ -112,33 +122,32 @@ def _as_before(buffers: list[tuple[Any, str, Any]], draws: list[tuple[Any, Any]]
             put(state)
 
 
-@guarded
-def _error_details(chain: list[BaseException]) -> dict[str, Any]:
-    """After an out-of-memory error: what the model needs whatever the batch, and whether it has blocks."""
+def _measure_model(chain: list[BaseException], facts: ErrorFacts) -> None:
+    """After an out-of-memory error, say what the model needs whatever the batch, and whether it has blocks."""
     import traceback
 
     if not any("memory" in str(error)[:300] or "ALLOC_FAILED" in str(error)[:300] for error in chain):
-        return {}
+        return
     if "torch.nn" not in sys.modules:
-        return {}
+        return
     frames = [frame for error in chain for frame, _ in traceback.walk_tb(error.__traceback__)]
     values = [value for frame in frames for value in frame.f_locals.values()]
     models = [*ddp.models, *(value for value in values if isinstance(value, sys.modules["torch.nn"].Module))]
     sizes = {id(weight): _size(weight) for model in models for weight in model.parameters()}
     trained = 0
-    for optimizer in steps.optimizers:
+    for optimizer in optimizers.every():
         for group in optimizer.param_groups:
             copies = 1 + (2 if "betas" in group else 1 if group.get("momentum") or "alpha" in group else 0)
             plain = type(optimizer).__module__.startswith("torch.optim")  # others may keep their state smaller
             trained += (copies if plain else 1) * sum(_size(w) for w in group["params"] if w.requires_grad)
     if len({weight.device for model in models for weight in model.parameters() if weight.is_cuda}) > 1:
-        sizes, trained = {}, 0  # spread over several GPUs, so no one of them has to hold it all
+        # It is spread over several GPUs, so no one of them has to hold it all.
+        sizes = {}
+        trained = 0
     version = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
-    return {
-        "blocks": max((len(find_blocks(model)) for model in models), default=0) if version >= (1, 11) else 0,
-        "fixed_bytes": sum(sizes.values()) + trained,
-        "moving_model": any(frame.f_code.co_name == "_apply" for frame in frames),
-    }
+    facts["blocks"] = max((len(find_blocks(model)) for model in models), default=0) if version >= (1, 11) else 0
+    facts["fixed_bytes"] = sum(sizes.values()) + trained
+    facts["moving_model"] = any(frame.f_code.co_name == "_apply" for frame in frames)
 
 
 def _size(weight: Any) -> int:

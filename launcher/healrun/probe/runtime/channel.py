@@ -1,4 +1,4 @@
-"""The line to the supervisor: one JSON object a packet, on a socket of each process's own.
+"""The line to the supervisor: one message a packet, on a socket of each process's own.
 
 Packets arrive whole, so threads and signal handlers can send without a lock.
 """
@@ -7,53 +7,61 @@ from __future__ import annotations
 
 import array
 import contextlib
-import json
 import os
 import select
 import socket
 import struct
-import time
 from typing import Any
 
+from ..protocol.facts import KEPT, ScriptFact
+from ..protocol.messages import LARGEST_MESSAGE, Fact, Hello, Message, encode
 from .plan import PLAN
 
-LARGEST_MESSAGE = 128 * 1024
 
-_line: socket.socket | None = None
-_held_back: list[bytes] | None = None
-facts: dict[str, Any] = {}
+class _State:
+    """This holds the connection, and what has been said on it."""
+
+    def __init__(self) -> None:
+        self.line: socket.socket | None = None
+        self.held_back: list[bytes] = []  # by a standby, which has no attempt to report to yet
+        self.facts: dict[str, Any] = {}
 
 
-def send(kind: str, /, attach: int | None = None, **fields: Any) -> None:
+_state = _State()
+
+
+def send(message: Message, attach: int | None = None) -> None:
     """Tell the supervisor, if it is there. `attach` is a file descriptor to hand over."""
-    packet = json.dumps({"kind": kind, "at": time.monotonic(), **fields}, default=str).encode()
-    if _held_back is not None:
-        _held_back.append(packet)
+    if not PLAN.is_ready:
+        _state.held_back.append(encode(message))
         return
     files = [] if attach is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [attach]))]
     with contextlib.suppress(OSError):
-        _connect().sendmsg([packet], files, socket.MSG_NOSIGNAL)
+        _connect().sendmsg([encode(message)], files, socket.MSG_NOSIGNAL)
 
 
-def hold_back() -> None:
-    """A standby has no attempt to report to yet."""
-    global _held_back
-    _held_back = []
-
-
-def let_go() -> None:
-    global _held_back
-    packets, _held_back = _held_back or [], None
+def send_held_back() -> None:
     with contextlib.suppress(OSError):
-        for packet in packets:
-            _connect().send(packet, socket.MSG_NOSIGNAL)
+        while _state.held_back:
+            _connect().send(_state.held_back.pop(0), socket.MSG_NOSIGNAL)
 
 
-def fact(name: str, value: Any) -> None:
+def fact(name: ScriptFact, value: Any) -> None:
     """Report something about the script, unless it has been reported already."""
-    if facts.get(name) != value:
-        facts[name] = value
-        send("fact", name=name, value=value)
+    _send_fact(name, value)
+
+
+def reported(name: ScriptFact) -> Any:
+    return _state.facts.get(name)
+
+
+def keep(name: str, value: str | None) -> None:
+    """Have the supervisor keep a value for this process's successor, which asks `kept` for it."""
+    _send_fact(KEPT + name, value)
+
+
+def kept(name: str) -> str | None:
+    return PLAN.late["kept_facts"].get(KEPT + name)
 
 
 def await_reply(seconds: float) -> None:
@@ -64,31 +72,34 @@ def await_reply(seconds: float) -> None:
             _connect().recv(LARGEST_MESSAGE)
 
 
+def _send_fact(name: str, value: Any) -> None:
+    if _state.facts.get(name) != value:
+        _state.facts[name] = value
+        send(Fact(name, value))
+
+
 def _connect() -> socket.socket:
-    global _line
-    if _line is None:
+    if _state.line is None:
         line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         line.setblocking(True)  # whatever default timeout the script has set
         try:
-            line.connect("\0" + PLAN.get("channel", ""))
+            line.connect("\0" + PLAN.late["channel"])
             # Once its attempt is over, the name is free for anyone to take.
             if struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.geteuid():
                 raise PermissionError
-            hello = {"kind": "hello", "slot": PLAN.get("slot"), "parent": os.getppid()}
-            line.send(json.dumps(hello).encode(), socket.MSG_NOSIGNAL)
+            line.send(encode(Hello(PLAN.at_import["slot"], os.getppid())), socket.MSG_NOSIGNAL)
         except OSError:
             line.close()
             raise
-        _line = line
-    return _line
+        _state.line = line
+    return _state.line
 
 
 def _hang_up() -> None:
-    global _line
-    if _line is not None:
+    if _state.line is not None:
         with contextlib.suppress(OSError):
-            _line.close()
-    _line = None
+            _state.line.close()
+    _state.line = None
 
 
 os.register_at_fork(after_in_child=_hang_up)

@@ -5,19 +5,29 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from typing import Any, Callable
+import time
+from typing import Any
 
-from . import channel
-from .hooks import guarded, on_audit, on_import, patch
-from .source import PROBE, is_users_code
+from ..protocol.facts import ErrorFacts
+from ..protocol.messages import ErrorReport, Raised
+from ..protocol.process import PROBE
+from . import channel, events
+from .guard import guarded
+from .hooks import on_audit, on_import, patch
+from .source import is_users_code
 
 _LONGEST_CHAIN = 4
 
-# Other hooks add a function here that tells what they know about a chain of exceptions.
-error_details: list[Callable[[list[BaseException]], dict[str, Any]]] = []
-# And here, what may take long or touch the GPU. They get the exception and its frames, once it has been reported.
-after_report: list[Callable[[BaseException | None, list[Any]], None]] = []
-_heard: BaseException | None = None  # by the audit event
+
+class _State:
+    """This holds the exceptions that are on their way out of the process."""
+
+    def __init__(self) -> None:
+        self.heard: BaseException | None = None  # by the audit event
+        self.behind_teardown: ErrorReport | None = None
+
+
+_state = _State()
 
 
 def install() -> None:
@@ -26,17 +36,32 @@ def install() -> None:
     atexit.register(_unheard)
     patch(sys, "exit", _exit)
     on_import("multiprocessing.process", lambda module: patch(module.BaseProcess, "run", _run))
+    on_import("torch.distributed.distributed_c10d", lambda c10d: patch(c10d, "destroy_process_group", _teardown))
+
+
+def behind_teardown() -> ErrorReport | None:
+    """Return the exception that the script had in hand when it called destroy_process_group, while that call lasts."""
+    return _state.behind_teardown
+
+
+def _teardown(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """NCCL's waits for peers that are in a collective. In a `finally`, it keeps the exception from ever coming out."""
+    error = sys.exc_info()[1]
+    _state.behind_teardown = guarded(describe)(error) if isinstance(error, Exception) else None
+    try:
+        return real(*args, **kwargs)
+    finally:
+        _state.behind_teardown = None
 
 
 def _uncaught(hook: Any, kind: Any, error: BaseException, traceback: Any) -> None:
-    global _heard
     try:
         report(error, uncaught=True)
     except Exception as late:
         # A signal handler's, such as torch's for a dead worker. Let out of here, it would suppress the traceback.
         late.__context__ = error
         report(late, uncaught=True)
-    _heard = error
+    _state.heard = error
 
 
 @guarded
@@ -46,7 +71,7 @@ def _unheard() -> None:
     If the handler raises RuntimeError, Python drops the error in silence. Only sys.last_value still has it.
     """
     error = getattr(sys, "last_value", None)
-    if not isinstance(error, Exception) or error is _heard:
+    if not isinstance(error, Exception) or error is _state.heard:
         return
     trace = error.__traceback__
     if trace and not trace.tb_frame.f_back:  # pytest and debuggers keep handled errors there too
@@ -79,19 +104,28 @@ def _report_exit(status: Any) -> None:
     stack = traceback.extract_stack()
     handled = sys.exc_info()[1]
     if any(frame.name == "error" and frame.filename.endswith("argparse.py") for frame in stack):
-        chain = ["SystemExit: the script rejected its arguments"]
-        channel.send("error", chain=chain, place=_place(stack), facts={"usage_error": True})
+        chain = ("SystemExit: the script rejected its arguments",)
+        channel.send(
+            Raised(time.monotonic(), ErrorReport(chain, "", _place(stack), dict(ErrorFacts(usage_error=True))))
+        )
     elif isinstance(handled, Exception):
         report(handled)
     elif not (isinstance(status, int) and status > 128):  # that passes on a death by signal
         text = f"code {status}" if isinstance(status, int) else str(status)[:2000]
-        channel.send("error", chain=[f"SystemExit: {text}"], place=_place(stack), facts={}, bare=True)
-        for hook in after_report:
-            hook(None, [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1])
+        error = ErrorReport((f"SystemExit: {text}",), "", _place(stack), {})
+        channel.send(Raised(time.monotonic(), error, bare=True, code_only=isinstance(status, int)))
+        events.error_reported.emit(None, [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1])
 
 
 @guarded
-def report(error: BaseException, kind: str = "error", uncaught: bool = False) -> None:
+def report(error: BaseException, uncaught: bool = False) -> None:
+    import traceback
+
+    channel.send(Raised(time.monotonic(), describe(error), uncaught))
+    events.error_reported.emit(error, [frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+
+
+def describe(error: BaseException) -> ErrorReport:
     import traceback
 
     chain = [error]
@@ -101,23 +135,18 @@ def report(error: BaseException, kind: str = "error", uncaught: bool = False) ->
         if earlier is None:
             break
         chain.insert(0, earlier)
-    facts: dict[str, Any] = {}
-    for details in error_details:
-        facts.update(details(chain) or {})
+    facts = ErrorFacts()
+    events.error_details.emit(chain, facts)
     parts = traceback.format_exception(type(error), error, error.__traceback__)
-    channel.send(
-        kind,
-        uncaught=uncaught,
-        chain=[_describe(link)[:2500] for link in chain],
+    return ErrorReport(
+        chain=tuple(_headline(link)[:2500] for link in chain),
         traceback="".join(part[:2500] for part in parts if not part.startswith(f'  File "{PROBE}'))[-8000:],
         place=_place(traceback.extract_tb(error.__traceback__)),
-        facts=facts,
+        facts=dict(facts),
     )
-    for hook in after_report:
-        hook(error, [frame for frame, _ in traceback.walk_tb(error.__traceback__)])
 
 
-def _describe(error: BaseException) -> str:
+def _headline(error: BaseException) -> str:
     kind = type(error)
     module = "" if kind.__module__ in ("builtins", "__main__", "__mp_main__") else f"{kind.__module__}."
     try:

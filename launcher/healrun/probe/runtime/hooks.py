@@ -1,50 +1,16 @@
-"""The three ways in (imports, patches, audit events), and the guard that keeps our faults from the script."""
+"""The three ways into the script: imports, patches and audit events."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable
 
-from . import channel
-from .source import PROBE
-
-Hook = TypeVar("Hook", bound=Callable[..., Any])
+from ..protocol.process import PROBE
+from .guard import guarded, protective
 
 _on_import: dict[str, list[Callable[[Any], None]]] = {}
 _on_audit: dict[str, list[Callable[..., None]]] = {}
-
-
-def guarded(hook: Hook) -> Hook:
-    """A fault in the hook turns it off and is reported once. From then on it returns None."""
-    broken = False
-
-    @functools.wraps(hook)
-    def guard(*args: Any, **kwargs: Any) -> Any:
-        nonlocal broken
-        if broken:
-            return None
-        try:
-            return hook(*args, **kwargs)
-        except Exception as error:
-            if _raised_by_signal_handler(error):
-                raise
-            broken = True
-            name = f"{hook.__module__.rpartition('.')[2]}.{hook.__name__}"
-            channel.send("fault", hook=name, error=repr(error)[:500])
-            return None
-
-    return cast(Hook, guard)
-
-
-def _raised_by_signal_handler(error: Exception) -> bool:
-    """A handler runs wherever the main thread happens to be. What it raises is meant for the script."""
-    import signal
-    import traceback
-
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = [getattr(handler, "__code__", None) for handler in handlers]
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -69,8 +35,13 @@ def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, patched)
 
 
+def patch_code() -> Any:
+    """Return the code object that all patches share."""
+    return next(constant for constant in patch.__code__.co_consts if hasattr(constant, "co_code"))
+
+
 def with_arguments(real: Any, args: tuple[Any, ...], kwargs: dict[str, Any], **changes: Any) -> Any:
-    """The (args, kwargs) of a call with some arguments changed, whether given by position or by name."""
+    """Return the (args, kwargs) of a call with some arguments changed, whether given by position or by name."""
     import inspect
 
     call = inspect.signature(real).bind(*args, **kwargs)
@@ -88,20 +59,22 @@ def on_import(name: str, hook: Callable[[Any], None]) -> None:
     _on_import.setdefault(name, []).append(guarded(hook))
 
 
-def on_audit(event: str, hook: Callable[..., None]) -> None:
+def on_audit(event: str, hook: Callable[..., None], keep_on: bool = False) -> None:
     """Call `hook(*arguments)` just before the interpreter does `event`, by whatever name it was called."""
     if not _on_audit:
-        sys.addaudithook(_audit)
-    _on_audit.setdefault(event, []).append(guarded(hook))
+        sys.addaudithook(audit)
+    _on_audit.setdefault(event, []).append(protective(hook) if keep_on else guarded(hook))
 
 
-def _audit(event: str, arguments: tuple[Any, ...], hooks: Any = _on_audit) -> None:
+def audit(event: str, arguments: tuple[Any, ...], hooks: Any = _on_audit) -> None:
     if event in hooks:  # bound as a default, since events still come while the interpreter clears modules
         for hook in hooks[event]:
             hook(*arguments)
 
 
 class _Finder:
+    """This import finder lets the others find a module that has hooks, and wraps its loader."""
+
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
         hooks = _on_import.pop(name, None)  # also keeps another such finder from calling back into this one
@@ -118,6 +91,8 @@ class _Finder:
 
 
 class _Loader:
+    """This loader has the real one run a module, and then calls the hooks."""
+
     def __init__(self, real: Any, hooks: list[Callable[[Any], None]]) -> None:
         self._real, self._hooks = real, hooks
 
@@ -129,11 +104,3 @@ class _Loader:
         self._real.exec_module(module)
         for hook in self._hooks:
             hook(module)
-
-
-def _inner_code(function: Any) -> Any:
-    return next(constant for constant in function.__code__.co_consts if hasattr(constant, "co_code"))
-
-
-# The code that all guards share, and all patches. torch.compile is told to pass over it.
-GUARD_CODE, PATCH_CODE, AUDIT_CODE = _inner_code(guarded), _inner_code(patch), _audit.__code__

@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any, Callable
+from typing import Any
 
-from . import channel, counters
-from .hooks import guarded, on_import, patch
+from ..protocol.messages import ChildExit, IsRank
+from . import channel, events
+from .counters import counters
+from .guard import guarded
+from .hooks import on_import, patch
 from .plan import PLAN
 
-# Other hooks add functions here, to be called when the process turns out to be a rank.
-on_announce: list[Callable[[], None]] = []
-_rank: int | None = None
+
+class _State:
+    """This holds the process's rank, once it has been announced."""
+
+    def __init__(self) -> None:
+        self.rank: int | None = None
+
+
+_state = _State()
 
 
 def install() -> None:
@@ -22,7 +31,7 @@ def install() -> None:
 
 
 def rank() -> int:
-    return int(PLAN.get("rank", 0)) if _rank is None else _rank
+    return PLAN.at_import["rank"] if _state.rank is None else _state.rank
 
 
 def in_loader_worker() -> bool:
@@ -32,12 +41,10 @@ def in_loader_worker() -> bool:
 
 @guarded
 def announce(number: int | None = None, world_size: int | None = None) -> None:
-    global _rank
-    _rank = rank() if number is None else number
-    channel.send("rank", rank=_rank, world_size=world_size)
+    _state.rank = rank() if number is None else number
+    channel.send(IsRank(rank=_state.rank, world_size=world_size))
     counters.share()
-    for hook in on_announce:
-        guarded(hook)()
+    events.became_rank.emit()
 
 
 def _patch_c10d(c10d: Any) -> None:
@@ -54,7 +61,7 @@ def _patch_c10d(c10d: Any) -> None:
 
 
 def _spawned(real: Any, function: Any, index: int, /, *args: Any, **kwargs: Any) -> Any:
-    if os.environ.get("WORLD_SIZE") == "1" and _rank is None:
+    if os.environ.get("WORLD_SIZE") == "1" and _state.rank is None:
         announce(index)  # the best guess, should it fail before it joins a process group
     return real(function, index, *args, **kwargs)
 
@@ -64,5 +71,5 @@ def _poll(real: Any, child: Any, /, *args: Any, **kwargs: Any) -> Any:
     running = child.returncode is None
     code = real(child, *args, **kwargs)
     if running and code:
-        channel.send("child_exit", pid=child.pid, code=code)
+        channel.send(ChildExit(pid=child.pid, code=code))
     return code

@@ -6,7 +6,8 @@ import os
 import sys
 from typing import Any
 
-PROBE = os.path.dirname(os.path.dirname(__file__))
+from ..protocol.process import PROBE
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _MOST_FILES = 500
 
@@ -16,12 +17,12 @@ def is_users_code(path: str) -> bool:
 
 
 def contents_of(module: object) -> dict[str, Any]:
-    """Not by getattr, which would make a lazy module load."""
+    """Return a module's names without getattr, which would make a lazy module load."""
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), type(sys)) else {}
 
 
 def users_files() -> list[str]:
-    """The source files of the user's modules that have been imported so far."""
+    """Return the source files of the user's modules that have been imported so far."""
     paths = [contents_of(module).get("__file__") for module in list(sys.modules.values())]
     own = {os.path.abspath(p): None for p in paths if isinstance(p, str) and p.endswith(".py") and is_users_code(p)}
     return list(filter(os.path.isfile, own))[:_MOST_FILES]

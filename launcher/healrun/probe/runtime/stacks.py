@@ -7,45 +7,52 @@ from __future__ import annotations
 
 import faulthandler
 import gc
-import signal
 import sys
 from typing import Any
 
-from . import channel, counters
+from ..protocol.messages import StackFile
+from ..protocol.process import DUMP_SIGNAL, PROBE
+from . import channel
+from .counters import scratch_file
 from .hooks import patch
-from .source import PROBE
 
-DUMP_SIGNAL = signal.SIGRTMIN + 9  # real-time signals are the ones that scripts do not use
 _DEEPEST = 150
 
-_file: int | None = None
-_handles_crashes = False
 _enable = faulthandler.enable
 
 
+class _State:
+    """This holds the file to which faulthandler writes."""
+
+    def __init__(self) -> None:
+        self.file = -1
+        self.handles_crashes = False
+
+
+_state = _State()
+
+
 def install() -> None:
-    global _file, _handles_crashes
     # Now, before any library can install a handler for SIGSEGV that ours would displace.
     if not faulthandler.is_enabled():
-        _file, _handles_crashes = counters.scratch_file(), True
-        _enable(_file)
+        _state.file = scratch_file()
+        _state.handles_crashes = True
+        _enable(_state.file)
         patch(faulthandler, "enable", _taken_over)
 
 
 def _taken_over(real: Any, /, *args: Any, **kwargs: Any) -> Any:
-    global _handles_crashes
-    _handles_crashes = False
+    _state.handles_crashes = False
     return real(*args, **kwargs)
 
 
 def share() -> None:
-    global _file
     # After a fork the old file is the parent's. It stays open, since the script may have reused its number.
-    _file = counters.scratch_file()
-    if _handles_crashes:
-        _enable(_file)
-    faulthandler.register(DUMP_SIGNAL, _file)
-    channel.send("stack_file", attach=_file)
+    _state.file = scratch_file()
+    if _state.handles_crashes:
+        _enable(_state.file)
+    faulthandler.register(DUMP_SIGNAL, _state.file)
+    channel.send(StackFile(), attach=_state.file)
 
 
 def current_frames() -> dict[int, Any]:
@@ -61,7 +68,7 @@ def current_frames() -> dict[int, Any]:
 
 
 def describe(frame: Any) -> list[tuple[str, int, str]]:
-    """File, line and function of each frame, innermost first."""
+    """Return the file, line and function of each frame, innermost first."""
     frames: list[tuple[str, int, str]] = []
     while frame and len(frames) < _DEEPEST:
         if not frame.f_code.co_filename.startswith(PROBE):

@@ -13,17 +13,20 @@ def capturing() -> bool:
 
 
 class AsyncRead:
+    """This is a copy on its way to the host. Looking at it makes no CUDA call, so that works after a GPU error too."""
+
     def __init__(self, tensor: Any) -> None:
         torch = sys.modules["torch"]
-        self._copy, self._event = tensor, None
+        self._copy = tensor
+        self._marker = None
         if tensor.is_cuda:
             self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+            self._marker = torch.finfo(tensor.dtype).min
+            self._copy.fill_(self._marker)
             self._copy.copy_(tensor, non_blocking=True)
-            self._event = torch.cuda.Event()
-            self._event.record(torch.cuda.current_stream(tensor.device))
 
     def ready(self) -> bool:
-        return self._event is None or bool(self._event.query())
+        return self._marker is None or self._marker not in self._copy.reshape(-1).tolist()
 
     def value(self) -> Any:
         return self._copy.tolist()

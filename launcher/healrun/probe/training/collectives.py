@@ -1,4 +1,4 @@
-"""How far each process group has got, and the timeout that the plan gives it."""
+"""Reads how far each process group has got, and gives it the plan's timeout."""
 
 from __future__ import annotations
 
@@ -9,31 +9,33 @@ from datetime import timedelta
 from typing import Any
 
 from ..runtime import channel
-from ..runtime.hooks import guarded, on_import, patch, with_arguments
-from ..runtime.plan import OVERRIDES
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch, with_arguments
+from ..runtime.plan import PLAN
 
 # The flight recorders, and whether listing their entries is safe. NCCL's queries CUDA, which can hang.
 _RECORDERS = {"nccl": ("_dump_nccl_trace_json", False), "gloo": ("_dump_fr_trace_json", True)}
 _MOST_PENDING = 20
 _BATCH = "nccl:coalesced"  # the entry of a whole batch_isend_irecv
 
-_shortest_timeout = float("inf")
-
 
 def install() -> None:
     on_import("torch.distributed.distributed_c10d", lambda c10d: patch(c10d, "_new_process_group_helper", _new_group))
-    on_import("torch.version", _handle_errors_on_old_torch)
+    on_import("torch.version", _set_defaults_of_old_torch)
 
 
-def _handle_errors_on_old_torch(version: Any) -> None:
-    """Its own torchrun sets this variable under its old name. Without it, an NCCL collective never times out."""
-    old = tuple(map(int, version.__version__.split(".")[:2])) < (2, 2)
-    if old and "TORCH_NCCL_ASYNC_ERROR_HANDLING" in os.environ:
+def _set_defaults_of_old_torch(version: Any) -> None:
+    release = tuple(map(int, version.__version__.split(".")[:2]))
+    # Its own torchrun sets this variable under its old name. Without it, an NCCL collective never times out.
+    if release < (2, 2) and "TORCH_NCCL_ASYNC_ERROR_HANDLING" in os.environ:
         os.environ.setdefault("NCCL_ASYNC_ERROR_HANDLING", "1")
+    # These releases have a flight recorder that we can read, but may leave it off.
+    if (2, 5) <= release < (2, 11) and "TORCH_FR_BUFFER_SIZE" not in os.environ:
+        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
 
 
 def status() -> dict[str, list[Any]]:
-    """The last collective enqueued and the last completed, by group. Old torch does not know the second."""
+    """Return the last collective enqueued and the last completed, by group. Old torch does not know the second."""
     groups: dict[str, list[Any]] = {}
     for backend, (reader, _) in _RECORDERS.items():
         for number, group in _read(reader, entries=False).get("pg_status", {}).items():
@@ -44,7 +46,7 @@ def status() -> dict[str, list[Any]]:
 
 
 def pending(groups: dict[str, list[Any]], certain_hang: bool) -> list[dict[str, Any]]:
-    """The collectives that have not finished, oldest first, as far as they can be listed. It corrects `groups`."""
+    """List the collectives that have not finished, oldest first, as far as that is safe. This corrects `groups`."""
     found = []
     for backend, (reader, safe) in _RECORDERS.items():
         own = [counts for name, counts in groups.items() if name.startswith(f"{backend}:")]
@@ -92,11 +94,10 @@ def _new_group(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @guarded
 def _with_timeout(real: Any, args: Any, kwargs: Any) -> Any:
-    global _shortest_timeout
     given = kwargs.get("timeout")
     if given is None:
         return None
-    timeout = max(given, timedelta(seconds=OVERRIDES.get("collective_timeout", 0)))
-    _shortest_timeout = min(_shortest_timeout, timeout.total_seconds())
-    channel.fact("collective_timeout", _shortest_timeout)
+    timeout = max(given, timedelta(seconds=PLAN.late["collective_timeout"] or 0))
+    shortest = channel.reported("collective_timeout") or float("inf")
+    channel.fact("collective_timeout", min(shortest, timeout.total_seconds()))
     return with_arguments(real, args, kwargs, timeout=timeout)

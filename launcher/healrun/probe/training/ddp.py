@@ -1,4 +1,4 @@
-"""Throws DDP's switches as the plan says, and names the parameters that got no gradient."""
+"""Sets DDP's switches as the plan says, and names the parameters that got no gradient."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ import sys
 import weakref
 from typing import Any
 
-from ..runtime import channel, errors
-from ..runtime.hooks import guarded, on_import, patch, with_arguments
-from ..runtime.plan import OVERRIDES
-from . import steps, weights
+from ..protocol.facts import ErrorFacts
+from ..runtime import channel, events
+from ..runtime.compiler import compiling
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch, with_arguments
+from ..runtime.plan import PLAN
+from . import weights
 
 # Each model, in the order of construction, with its parameters' names in the order of its reducer.
 models: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
@@ -20,12 +23,12 @@ def install() -> None:
     # Patched in place, so that subclasses get it too.
     on_import("torch.nn.parallel.distributed", lambda m: patch(m.DistributedDataParallel, "__init__", _init))
     on_import("torch.utils.checkpoint", _patch_checkpointing)
-    errors.error_details.append(_error_details)
-    steps.at_first_step.append(_note_other_parallelism)
+    events.error_details.subscribe(_name_unused_parameters)
+    events.first_step.subscribe(_note_other_parallelism)
 
 
 def spans_the_world(model: Any) -> bool:
-    """Whether every rank has a replica. Under tensor or pipeline parallelism, DDP runs over smaller groups."""
+    """Tell whether every rank has a replica. Under tensor or pipeline parallelism, DDP runs over smaller groups."""
     return bool(model.process_group.size() == sys.modules["torch.distributed"].get_world_size())
 
 
@@ -37,7 +40,7 @@ def _init(real: Any, /, *args: Any, **kwargs: Any) -> None:
 
 @guarded
 def _switched(real: Any, args: Any, kwargs: Any) -> Any:
-    if OVERRIDES.get("find_unused_parameters"):
+    if PLAN.late["find_unused_parameters"]:
         return with_arguments(real, args, kwargs, find_unused_parameters=True)
     return None
 
@@ -50,11 +53,10 @@ def _adopt(model: Any) -> None:
     weights.names.update((id(weight), name) for name, weight in named)
     if not spans_the_world(model):
         channel.fact("sharded", True)
-    if OVERRIDES.get("static_graph") and not getattr(model, "static_graph", False):
+    if PLAN.late["static_graph"] and not getattr(model, "static_graph", False):
         model._set_static_graph()  # older than the constructor's argument
 
 
-@guarded
 def _note_other_parallelism() -> None:
     """Ranks that train together without DDP share the model out in some way that we cannot follow."""
     distributed = sys.modules.get("torch.distributed")
@@ -65,7 +67,7 @@ def _note_other_parallelism() -> None:
 
 def _patch_checkpointing(module: Any) -> None:
     def forward(real: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not steps.compiling():
+        if not compiling():
             channel.fact("reentrant_checkpointing", True)
         return real(*args, **kwargs)
 
@@ -75,12 +77,11 @@ def _patch_checkpointing(module: Any) -> None:
     if "use_reentrant" not in (module.checkpoint.__doc__ or ""):
         return  # before torch 1.11 there is no other kind to change to
     patch(module, "check_backward_validity", forward)  # called by the reentrant kind alone
-    if OVERRIDES.get("non_reentrant_checkpointing"):
+    if PLAN.at_import["non_reentrant_checkpointing"]:
         patch(module, "checkpoint", checkpoint)
 
 
-@guarded
-def _error_details(chain: list[BaseException]) -> dict[str, Any]:
+def _name_unused_parameters(chain: list[BaseException], facts: ErrorFacts) -> None:
     import traceback
 
     for error in chain:
@@ -91,5 +92,5 @@ def _error_details(chain: list[BaseException]) -> dict[str, Any]:
         raisers = [model for model in models if any(model is candidate for candidate in selves)]
         if listed and raisers:
             names = models[raisers[-1]]
-            return {"unused_parameters": [names[int(n)] for n in listed[1].split() if int(n) < len(names)]}
-    return {}
+            facts["unused_parameters"] = [names[int(n)] for n in listed[1].split() if int(n) < len(names)]
+            return

@@ -1,4 +1,4 @@
-"""A thread in each rank that keeps the board up to date, and describes the rank when the supervisor asks.
+"""Runs a thread in each rank that keeps the counters up to date, and describes the rank when the supervisor asks.
 
 That it ticks proves nothing: it ticks through most hangs. Its silence means that the GIL is held.
 """
@@ -13,36 +13,48 @@ import threading
 import time
 from typing import Any
 
-from ..runtime import channel, counters, ranks, stacks
-from ..runtime.hooks import guarded
-from . import collectives
+from ..protocol.counters import Counter
+from ..protocol.messages import Description, Threads
+from ..protocol.process import DUMP_SIGNAL
+from ..runtime import channel, errors, events, stacks
+from ..runtime.counters import counters
+from ..runtime.guard import guarded
+from . import collectives, losses
 
 _SECONDS_A_BEAT = 0.1
 _BEATS_A_LOOK = 5  # at the main thread's stack, and only while nothing else moves
 _MOST_THREADS = 8
 
 _sleep = time.sleep  # as it was before gevent or a mock got to it
-_started_in: int | None = None
+
+
+class _State:
+    """This holds the id of the process that has the thread, which a forked child does not inherit."""
+
+    def __init__(self) -> None:
+        self.started_in: int | None = None
+
+
+_state = _State()
 
 
 def install() -> None:
-    ranks.on_announce.append(_start)
+    events.became_rank.subscribe(_start)
 
 
 def _start() -> None:
-    global _started_in
-    if _started_in == os.getpid():
+    if _state.started_in == os.getpid():
         return
-    _started_in = os.getpid()
+    _state.started_in = os.getpid()
     stacks.share()
-    heart = _Heart()
+    heartbeat = _Heartbeat()
     # Not a threading.Thread, which the script would meet when it lists or joins its threads.
-    _thread.start_new_thread(heart.run, ())
-    atexit.register(heart.park)
+    _thread.start_new_thread(heartbeat.run, ())
+    atexit.register(heartbeat.stop)
 
 
 def start_listener() -> None:
-    """For a loader worker: a thread that only takes the dump signal, which would cut a system call short."""
+    """Start a thread in a loader worker that only takes the dump signal, which would cut a system call short."""
 
     def listen(main: int) -> None:
         _introduce(main)
@@ -54,13 +66,16 @@ def start_listener() -> None:
 
 def _introduce(main: int) -> None:
     # The script's signals must interrupt its own threads, not this one.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {stacks.DUMP_SIGNAL})
-    channel.send("heart", thread=threading.get_native_id(), main=main)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {DUMP_SIGNAL})
+    channel.send(Threads(listener=threading.get_native_id(), main=main))
 
 
-class _Heart:
+class _Heartbeat:
+    """This is the work of the thread: ten times a second it reads the collectives' counts, and answers requests."""
+
     def __init__(self) -> None:
-        self._main, self._pid = threading.get_ident(), os.getpid()  # the thread that trains
+        self._main = threading.get_ident()  # the thread that trains
+        self._pid = os.getpid()
         self._beating = threading.Lock()
         self._answered = 0
         self._activity: Any = None
@@ -72,7 +87,7 @@ class _Heart:
                 self._beat()
             _sleep(_SECONDS_A_BEAT)
 
-    def park(self) -> None:
+    def stop(self) -> None:
         """A thread that is inside torch while the interpreter shuts down would abort the process."""
         if os.getpid() == self._pid:
             self._beating.acquire(timeout=5)
@@ -81,15 +96,16 @@ class _Heart:
     def _beat(self) -> None:
         counts = counters.counts
         groups = _status() or {}
-        counts[counters.ENQUEUED] = sum(enqueued for enqueued, _ in groups.values()) % (1 << 62)
-        counts[counters.COMPLETED] = sum(completed or 0 for _, completed in groups.values())
+        counts[Counter.ENQUEUED] = sum(enqueued for enqueued, _ in groups.values()) % (1 << 62)
+        counts[Counter.COMPLETED] = sum(completed or 0 for _, completed in groups.values())
         known = [enqueued > completed for enqueued, completed in groups.values() if completed is not None]
-        counts[counters.BEATS_WAITING] += any(known) if known else counts[counters.IN_BACKWARD]
-        counts[counters.BEATS] += 1
+        if any(known) if known else counts[Counter.IN_BACKWARD]:
+            counts[Counter.BEATS_WAITING] += 1
+        counts[Counter.BEATS] += 1
 
-        asked = counts[counters.ASKED]
-        if asked != self._answered or counts[counters.BEATS] % _BEATS_A_LOOK == 0:
-            activity = counts[counters.BACKWARDS], counts[counters.BATCHES]
+        asked = counts[Counter.ASKED]
+        if asked != self._answered or counts[Counter.BEATS] % _BEATS_A_LOOK == 0:
+            activity = counts[Counter.BACKWARDS], counts[Counter.BATCHES]
             if activity == self._activity:
                 self._count_forward()
             self._activity = activity
@@ -98,13 +114,14 @@ class _Heart:
             self._describe(asked, groups)
 
     def _count_forward(self) -> None:
-        """Counts forward passes by sampling, since a hook on every module would slow each step.
+        """Count forward passes by sampling, since a hook on every module would slow each step.
 
         A module call gets a mark, in a flag that matters only to a debugger stepping through it, and a call without
         the mark is a new one. In training only the outermost call counts, so that a loop inside it is no progress.
         In evaluation the innermost does, since a sampler or a beam search may be one long call.
         """
-        frame, calls = stacks.current_frames().get(self._main), []
+        frame = stacks.current_frames().get(self._main)
+        calls = []
         while frame:
             if frame.f_code.co_name == "_call_impl":
                 calls.append(frame)
@@ -114,14 +131,16 @@ class _Heart:
         call = calls[-1] if getattr(calls[0].f_locals.get("self"), "training", True) else calls[0]
         if call.f_trace_lines and not call.f_trace:
             call.f_trace_lines = False
-            counters.counts[counters.FORWARDS] += 1
+            counters.counts[Counter.FORWARDS] += 1
 
     def _describe(self, asked: int, groups: Any) -> None:
         frames = stacks.current_frames()
         main = stacks.describe(frames.pop(self._main, None))
         others = [stack[:40] for stack in map(stacks.describe, frames.values()) if stack][:_MOST_THREADS]
-        pending = _pending(groups, certain_hang=bool(counters.counts[counters.HUNG]))
-        channel.send("description", asked=asked, stacks=[main, *others], groups=groups, pending=pending)
+        pending = _pending(groups, certain_hang=bool(counters.counts[Counter.HUNG]))
+        channel.send(Description(asked, [main, *others], groups, pending, _passes_reached(), errors.behind_teardown()))
 
 
-_status, _pending = guarded(collectives.status), guarded(collectives.pending)
+_status = guarded(collectives.status)
+_pending = guarded(collectives.pending)
+_passes_reached = guarded(losses.passes_reached)

@@ -4,31 +4,39 @@ from __future__ import annotations
 
 import sys
 import time
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
-from ..runtime import channel, counters, errors, stacks
-from ..runtime.hooks import guarded, on_import, patch
-from ..runtime.plan import OVERRIDES
+from ..protocol.counters import Counter
+from ..protocol.messages import IsWorker, LostBatch
+from ..runtime import channel, errors, events, stacks
+from ..runtime.counters import counters
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch
+from ..runtime.plan import PLAN
 from . import heartbeat, skips, steps
 
-# Other hooks add functions here, to be called as each batch is handed to the script.
-after_batch: list[Callable[[], None]] = []
-_batch_cap: int | None = OVERRIDES.get("batch_cap")
-_most = {"workers": 0, "prefetch": 0}
-_sizes_in_training: set[int | None] = set()
-_batch_size: int | None = None  # of the loader that yielded last
+
+class _State:
+    """This holds the cap on batches, and what the loaders have shown so far."""
+
+    def __init__(self) -> None:
+        self.batch_cap = PLAN.at_import["batch_cap"]
+        self.sizes_in_training: set[int | None] = set()
+        self.batch_size: int | None = None  # of the loader that yielded last
+
+
+_state = _State()
 
 
 def install() -> None:
     on_import("torch.utils.data.dataloader", _patch_loaders)
     on_import("torch.utils.data._utils.fetch", lambda module: patch(module._MapDatasetFetcher, "fetch", _fetch))
     on_import("torch.utils.data._utils.worker", lambda module: patch(module, "_worker_loop", _worker_loop))
-    steps.at_first_step.append(lambda: channel.fact("batch_size", _batch_size))
+    events.first_step.subscribe(lambda: channel.fact("batch_size", _state.batch_size))
 
 
 def cap_batch(size: int) -> None:
-    global _batch_cap
-    _batch_cap = min(size, _batch_cap or size)
+    _state.batch_cap = min(size, _state.batch_cap or size)
 
 
 def _patch_loaders(module: Any) -> None:
@@ -43,8 +51,9 @@ def _init(real: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
 
 @guarded
 def _cap(loader: Any) -> None:
-    """Caps, not cuts: frameworks build a loader again from the first one's values."""
-    cap, sampler = _batch_cap, loader.batch_sampler
+    """The plan gives caps and not factors, since frameworks build a loader again from the first one's values."""
+    cap = _state.batch_cap
+    sampler = loader.batch_sampler
     if cap and isinstance(getattr(sampler, "batch_size", None), int) and sampler.batch_size > cap:
         sampler.batch_size = cap
         vars(loader).update(batch_size=loader.batch_size and cap)  # the loader refuses to have it set
@@ -55,11 +64,12 @@ def _cap(loader: Any) -> None:
         channel.fact("iterable_in_workers", True)
     if iterable or loader.worker_init_fn:
         channel.fact("needs_a_worker", True)
-    loader.num_workers = min(loader.num_workers, OVERRIDES.get("workers", loader.num_workers))
-    loader.prefetch_factor = min(loader.prefetch_factor, OVERRIDES.get("prefetch", loader.prefetch_factor))
-    for name, value in ("workers", loader.num_workers), ("prefetch", loader.prefetch_factor):
-        _most[name] = max(_most[name], value)
-        channel.fact(name, _most[name])
+    if (workers := PLAN.late["workers"]) is not None:
+        loader.num_workers = min(loader.num_workers, workers)
+    if (prefetch := PLAN.late["prefetch"]) is not None:
+        loader.prefetch_factor = min(loader.prefetch_factor, prefetch)
+    channel.fact("workers", max(loader.num_workers, channel.reported("workers") or 0))
+    channel.fact("prefetch", max(loader.prefetch_factor, channel.reported("prefetch") or 0))
     if not loader.num_workers:  # these are refused without workers
         unset = None if int(sys.modules["torch"].__version__.split(".")[0]) >= 2 else 2
         vars(loader).update(prefetch_factor=unset, persistent_workers=False, timeout=0)
@@ -67,44 +77,44 @@ def _cap(loader: Any) -> None:
 
 
 def _next(real: Any, iterator: Any, /) -> Any:
-    counts, start = counters.counts, time.monotonic_ns()
-    counts[counters.FETCHING] = 1
+    steps.count_compiled_update()  # before this batch counts towards it
+    counts = counters.counts
+    start = time.monotonic_ns()
+    counts[Counter.FETCHING] = 1
     try:
-        batch = skips.next_batch(real, iterator) if skips.BATCHES else real(iterator)
+        batch = skips.next_batch(real, iterator) if skips.has_batches() else real(iterator)
     except StopIteration:
-        counts[counters.RAN_OUT_AFTER] = getattr(iterator, "_num_yielded", 0)
+        counts[Counter.RAN_OUT_AFTER] = getattr(iterator, "_num_yielded", 0)
         raise
     finally:
-        counts[counters.FETCHING] = 0
-        counts[counters.FETCH_NS] += time.monotonic_ns() - start
+        counts[Counter.FETCHING] = 0
+        counts[Counter.FETCH_NS] += time.monotonic_ns() - start
     _count(iterator)
     return batch
 
 
 @guarded
 def _count(iterator: Any) -> None:
-    global _batch_size
-    counters.counts[counters.BATCHES] += 1
-    counters.counts[counters.RAN_OUT_AFTER] = 0
+    counters.counts[Counter.BATCHES] += 1
+    counters.counts[Counter.RAN_OUT_AFTER] = 0
     sampler = getattr(iterator, "_index_sampler", None)
     size = getattr(sampler, "batch_size", None)
-    _batch_size = size if isinstance(size, int) else None
+    _state.batch_size = size if isinstance(size, int) else None
     if not steps.trained() and sys.modules["torch"].is_grad_enabled():
-        channel.fact("batch_size", _batch_size)
-        _sizes_in_training.add(_batch_size)
-        channel.fact("mixed_batches", len(_sizes_in_training) > 1)
-    for hook in after_batch:
-        hook()
+        channel.fact("batch_size", _state.batch_size)
+        _state.sizes_in_training.add(_state.batch_size)
+        channel.fact("mixed_batches", len(_state.sizes_in_training) > 1)
+    events.after_batch.emit()
 
 
 class _Indices(list):  # type: ignore[type-arg]
-    """A batch's indices. Whoever walks them leaves the one in hand on the board."""
+    """These are a batch's indices. Whoever walks them leaves the one in hand in the counters."""
 
     def __iter__(self) -> Iterator[int]:
         for index in super().__iter__():
-            counters.counts[counters.SAMPLE] = index + 1
+            counters.counts[Counter.SAMPLE] = index + 1
             yield index
-        counters.counts[counters.SAMPLE] = 0
+        counters.counts[Counter.SAMPLE] = 0
 
     def __reduce__(self) -> Any:
         return list, (self[:],)
@@ -115,7 +125,7 @@ def _fetch(real: Any, fetcher: Any, indices: Any, /) -> Any:
     try:
         return real(fetcher, indices)
     finally:
-        counters.counts[counters.BATCH_KEY] = counters.counts[counters.SAMPLE] = 0
+        counters.counts[Counter.BATCH_KEY] = counters.counts[Counter.SAMPLE] = 0
 
 
 @guarded
@@ -126,8 +136,8 @@ def _watched(fetcher: Any, indices: Any) -> _Indices | None:
     if "_healrun_size" not in vars(fetcher):
         fetcher._healrun_size = _length(fetcher.dataset)
     indices = skips.replace(indices, fetcher._healrun_size)
-    counters.counts[counters.DATASET_SIZE] = fetcher._healrun_size
-    counters.counts[counters.BATCH_KEY] = skips.key_of(indices)
+    counters.counts[Counter.DATASET_SIZE] = fetcher._healrun_size
+    counters.counts[Counter.BATCH_KEY] = skips.key_of(indices)
     return _Indices(indices)
 
 
@@ -147,15 +157,20 @@ def _worker_loop(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _announce_worker() -> None:
     from multiprocessing.queues import Queue
 
-    channel.send("worker")
+    channel.send(IsWorker())
     counters.share()
     stacks.share()
     heartbeat.start_listener()
 
     def on_feeder_error(error: Exception, item: Any) -> None:
         # The queue only prints this and drops the batch, for which the rank then waits for ever.
-        errors.report(error, kind="lost_batch")
+        _report_lost_batch(error)
         real(error, item)
 
     real = Queue._on_queue_feeder_error  # type: ignore[attr-defined]
     Queue._on_queue_feeder_error = staticmethod(on_feeder_error)  # type: ignore[attr-defined]
+
+
+@guarded
+def _report_lost_batch(error: Exception) -> None:
+    channel.send(LostBatch(errors.describe(error)))

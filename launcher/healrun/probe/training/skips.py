@@ -7,13 +7,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..runtime import counters, ranks
-from ..runtime.plan import OVERRIDES, PLAN
+from ..protocol.counters import Counter
+from ..runtime import ranks
+from ..runtime.counters import counters
+from ..runtime.plan import PLAN
 
-_SKIPS: list[dict[str, int]] = OVERRIDES.get("skips", [])
+_SKIPS = PLAN.at_import["skips"]
 _SAMPLES = {(skip["dataset_size"], skip["sample"]) for skip in _SKIPS if "sample" in skip}
 _FETCHES = {(skip["dataset_size"], skip["batch_key"]) for skip in _SKIPS if "batch_key" in skip}
-BATCHES = {(skip["rank"], skip["step"], skip["batch"]) for skip in _SKIPS if "step" in skip}
+_BATCHES = {(skip["rank"], skip["step"], skip["batch"]) for skip in _SKIPS if "step" in skip}
+
+
+def has_batches() -> bool:
+    return bool(_BATCHES)
 
 
 def key_of(indices: list[int]) -> int:
@@ -21,7 +27,7 @@ def key_of(indices: list[int]) -> int:
 
 
 def replace(indices: list[int], size: int) -> list[int]:
-    """For a sample, or a whole batch, that hangs while it is fetched."""
+    """Replace a sample, or a whole batch, that hangs while it is fetched."""
     if not _SKIPS or size <= len(_SAMPLES):
         return indices
     indices = [_next_allowed(index, size) for index in indices]
@@ -31,17 +37,18 @@ def replace(indices: list[int], size: int) -> list[int]:
 
 
 def next_batch(fetch: Any, iterator: Any) -> Any:
-    """For a batch that hangs in the model: the script gets the one before it again, or else the one after."""
-    counts, kept = counters.counts, vars(iterator)
-    step = PLAN.get("base_step", 0) + counts[counters.STEPS]
-    doomed = (ranks.rank(), step, counts[counters.BATCHES] - counts[counters.BATCHES_AT_STEP] + 1) in BATCHES
+    """In place of a batch that hangs in the model, the script gets the one before it again, or else the one after."""
+    counts = counters.counts
+    kept = vars(iterator)
+    step = PLAN.late["base_step"] + counts[Counter.STEPS]
+    skipped = (ranks.rank(), step, counts[Counter.BATCHES] - counts[Counter.BATCHES_AT_STEP] + 1) in _BATCHES
     batch = kept.pop("_healrun_ahead") if "_healrun_ahead" in kept else fetch(iterator)
     previous = kept.pop("_healrun_previous", None)
-    if doomed and previous is not None:
+    if skipped and previous is not None:
         batch = previous
-    elif doomed:
+    elif skipped:
         batch = kept["_healrun_ahead"] = fetch(iterator)
-    if any(0 <= hung_at - step <= 1 for _, hung_at, _ in BATCHES):
+    if any(0 <= hung_at - step <= 1 for _, hung_at, _ in _BATCHES):
         kept["_healrun_previous"] = batch
     return batch
 

@@ -1,20 +1,29 @@
 """Counts steps, and describes the few that show whether a resume was faithful.
 
 A step is the first optimizer update after a backward pass. So an optimizer that wraps another, or two that
-share a loss, count once.
+share a loss, count once. No hook runs in a compiled update, so that is counted at the probe's next chance. One that
+is captured in a CUDA graph is counted at each replay.
+
+Saves are told apart by their step, so the hooks that count are protective ones.
 """
 
 from __future__ import annotations
 
 import _thread
-import sys
+import atexit
+import time
 import weakref
-from typing import Any, Callable
+from typing import Any
 
-from ..runtime import channel, counters, hooks, ranks
-from ..runtime.hooks import guarded, on_import, patch
-from ..runtime.plan import OVERRIDES, PLAN
-from . import weights
+from ..protocol.counters import Counter
+from ..protocol.messages import OptimizerState, Step
+from ..runtime import channel, compiler, events, ranks
+from ..runtime.compiler import compiling
+from ..runtime.counters import counters
+from ..runtime.guard import protective
+from ..runtime.hooks import on_import, patch
+from ..runtime.plan import PLAN
+from . import optimizers
 from .async_read import capturing
 
 # The first update after a resume has the checkpoint's learning rate; a scheduler that was reset shows in the second.
@@ -22,125 +31,103 @@ _STEPS_DESCRIBED = 2
 _STEPS_TO_SEE_ACCUMULATION = 8
 _SECONDS_TO_AWAIT_VERDICT = 60
 
-# Other hooks add functions to these lists.
-at_first_step: list[Callable[[], None]] = []
-before_backward: list[Callable[[], None]] = []
-before_step: list[Callable[[int], None]] = []
-on_loss: list[Callable[[Any], None]] = []
-on_optimizer: list[Callable[[], None]] = []
-optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # a set that keeps its order
-_backwards_a_step: list[int] = []
-_lead: Callable[[], Any] = lambda: None  # noqa: E731 - a weak reference to the first optimizer that stepped
-_backwards_at_last_step = 0
-_took_gradients = False
-_training_thread = 0
-_describe_until = _STEPS_DESCRIBED
+
+class _State:
+    """This holds what is needed to tell one step from the next."""
+
+    def __init__(self) -> None:
+        self.backwards_a_step: list[int] = []  # of the first few steps, the latest first
+        self.backwards_at_last_step = 0
+        self.took_gradients = False  # with torch.autograd.grad, since the last step
+        self.training_thread = 0
+        self.describe_until = _STEPS_DESCRIBED
+        self.compiled_update = False  # one has run that is yet to be counted
+        self.counts_late = False  # updates are compiled, and so counted after they have changed the weights
+        self.before_update: OptimizerState | None = None  # in case the coming update is a compiled one
+        self.captured: Any = None  # the first optimizer that has stepped in the capture under way
+        self.graphs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # and the optimizer of each
+
+
+_state = _State()
 
 
 def install() -> None:
+    compiler.pass_over(_backward, _grad, _pre_hook)
     on_import("torch.autograd", lambda autograd: patch(autograd, "backward", _backward))
     on_import("torch.autograd", lambda autograd: patch(autograd, "grad", _grad))
     on_import("torch.optim.optimizer", _patch_optimizers)
-    on_import("torch.compiler", _learn_to_tell_tracing)
-    on_import("torch._dynamo.trace_rules", _keep_out_of_graphs)
+    on_import("torch.cuda.graphs", _patch_cuda_graphs)
+    atexit.register(count_compiled_update)
 
 
 def position() -> int:
-    """Steps made by this process. A script that uses no torch optimizer has its backward passes counted."""
-    return int(counters.counts[counters.STEPS] or counters.counts[counters.BACKWARDS])
+    """Return the steps made by this process. A script that uses no torch optimizer has its backward passes counted."""
+    count_compiled_update()
+    return int(counters.counts[Counter.STEPS] or counters.counts[Counter.BACKWARDS])
 
 
 def trained() -> bool:
-    return bool(counters.counts[counters.STEPS])
+    count_compiled_update()
+    return bool(counters.counts[Counter.STEPS])
+
+
+def counts_late() -> bool:
+    """Tell whether a step's events come after its update, as they do when that is compiled."""
+    return _state.counts_late
 
 
 def in_training_thread() -> bool:
-    return _thread.get_ident() == _training_thread
-
-
-def trained_weights() -> list[Any]:
-    groups = [group for optimizer in list(optimizers) for group in getattr(optimizer, "param_groups", ())]
-    return [weight for group in groups for weight in group["params"]]
+    return _thread.get_ident() == _state.training_thread
 
 
 def describe_next_steps() -> None:
-    global _describe_until
-    _describe_until = counters.counts[counters.STEPS] + _STEPS_DESCRIBED
+    _state.describe_until = counters.counts[Counter.STEPS] + _STEPS_DESCRIBED
 
 
-def compiling() -> bool:
-    """Whether torch.compile is tracing the caller. A hook's side effects would then break its graph."""
-    return bool(_is_compiling())
-
-
-def _is_compiling() -> bool:  # replaced by torch's own, where it has one
-    return False
-
-
-def _learn_to_tell_tracing(compiler: Any) -> None:
-    global _is_compiling
-    _is_compiling = getattr(compiler, "is_dynamo_compiling", _is_compiling)
-
-
-def _keep_out_of_graphs(_: Any) -> None:
-    """Between two graphs, torch.compile tries to compile every function that is called. Ours must run as they are."""
-    eval_frame = sys.modules["torch"]._C._dynamo.eval_frame
-    if not hasattr(eval_frame, "_FrameExecStrategy"):  # before torch 2.7
-        return
-    never = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-    only_itself = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
-    for code in hooks.GUARD_CODE, hooks.AUDIT_CODE, compiling.__code__:
-        eval_frame.set_code_exec_strategy(code, never)
-    for code in hooks.PATCH_CODE, _backward.__code__, _grad.__code__, _pre_hook.__code__:
-        eval_frame.set_code_exec_strategy(code, only_itself)
-
-
-@guarded
-def optimizer_state() -> dict[str, Any]:
-    """The learning rate, whether there is momentum or the like, and a fingerprint of the weights."""
-    optimizer = _lead()
-    if optimizer is None or capturing():
-        return {}
-    rate = optimizer.param_groups[0].get("lr")
-    return {
-        "lr": None if rate is None else float(rate),
-        "stateful": any(value is not None for state in optimizer.state.values() for value in state.values()),
-        "weights": weights.fingerprint([weight for group in optimizer.param_groups for weight in group["params"]]),
-    }
+@protective
+def count_compiled_update() -> None:
+    if _state.compiled_update and not capturing():
+        before = _state.before_update or OptimizerState()
+        _state.compiled_update = False
+        _state.counts_late = True
+        _state.before_update = None
+        _count_step(_first_optimizer(), before=before)
 
 
 def _backward(real: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if compiling() or counters.counts[counters.IN_BACKWARD]:  # activation checkpointing runs one inside another
+    if compiling() or counters.counts[Counter.IN_BACKWARD]:  # activation checkpointing runs one inside another
         return real(*args, **kwargs)
     _count_backward(args[0] if args else kwargs.get("tensors"))
-    counters.counts[counters.IN_BACKWARD] = 1
+    counters.counts[Counter.IN_BACKWARD] = 1
     try:
         return real(*args, **kwargs)
     finally:
-        counters.counts[counters.IN_BACKWARD] = 0
+        counters.counts[Counter.IN_BACKWARD] = 0
 
 
 def _grad(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Some scripts train with this alone. For most it is a part of the loss, and no pass of its own."""
-    global _took_gradients
     if not compiling():
-        _took_gradients = True
+        _state.took_gradients = True
     return real(*args, **kwargs)
 
 
-@guarded
+@protective
 def _count_backward(loss: Any) -> None:
     if ranks.in_loader_worker():
         return
     if not counters.shared:
         ranks.announce()
-    for hook in before_backward:
-        hook()
-    if counters.counts[counters.BACKWARDS] == 1 and not optimizers:
+    count_compiled_update()
+    counts = counters.counts
+    described = counts[Counter.STEPS] < _state.describe_until and (_state.counts_late or not counts[Counter.STEPS])
+    if described and counts[Counter.BACKWARDS] == _state.backwards_at_last_step:
+        _state.before_update = optimizers.state_of(_first_optimizer())
+    events.before_backward.emit()
+    if counts[Counter.BACKWARDS] == 1 and not optimizers.every():
         _describe(1)  # a script that updates its weights by hand has made its first step by now
-    for watch in on_loss:
-        watch(loss)
-    counters.counts[counters.BACKWARDS] += 1
+    events.loss_queued.emit(loss)
+    counts[Counter.BACKWARDS] += 1
 
 
 def _patch_optimizers(module: Any) -> None:
@@ -154,23 +141,19 @@ def _patch_optimizers(module: Any) -> None:
     patch(module.Optimizer, "__init__", init)
 
 
-@guarded
+@protective
 def _adopt(optimizer: Any, hooked: bool) -> None:
-    if not optimizers and isinstance(rate := optimizer.param_groups[0].get("lr"), float):
-        channel.fact("learning_rate", rate)
-    optimizers[optimizer] = None
-    if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
-        channel.fact("sharded", True)
-    for hook in on_optimizer:
-        hook()
     if not hooked and not hasattr(type(optimizer).step, "_healrun"):
         patch(type(optimizer), "step", _step)
         type(optimizer).step._healrun = True
+    optimizers.note_made(optimizer)
 
 
 def _pre_hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not compiling():
-        _count_step(optimizer, args[1] if len(args) > 1 else kwargs.get("closure"))
+    if compiling():
+        _state.compiled_update = True  # torch.compile repeats this at each call, with no break in the graph
+    else:
+        _count_update(optimizer, args[1] if len(args) > 1 else kwargs.get("closure"))
 
 
 def _step(real: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -178,35 +161,73 @@ def _step(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
-@guarded
-def _count_step(optimizer: Any, closure: Any) -> None:
-    global _backwards_at_last_step, _lead, _took_gradients, _training_thread
-    backwards = counters.counts[counters.BACKWARDS] + bool(closure)  # a closure's backward pass is yet to come
-    if backwards == _backwards_at_last_step and not _took_gradients:
+def _first_optimizer() -> Any:
+    return optimizers.lead() or next(iter(optimizers.every()), None)
+
+
+def _patch_cuda_graphs(module: Any) -> None:
+    patch(module.CUDAGraph, "capture_end", _capture_end)
+    patch(module.CUDAGraph, "replay", _replay)
+
+
+def _capture_end(real: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _state.captured is not None:
+        _state.graphs[graph] = _state.captured
+        _state.captured = None
+    return real(graph, *args, **kwargs)
+
+
+def _replay(real: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if graph in _state.graphs:
+        if counters.counts[Counter.BACKWARDS] == _state.backwards_at_last_step:  # the graph holds that pass too
+            counters.counts[Counter.BACKWARDS] += 1
+        _count_update(_state.graphs[graph], None)
+    return real(graph, *args, **kwargs)
+
+
+@protective
+def _count_update(optimizer: Any, closure: Any) -> None:
+    count_compiled_update()
+    if not capturing():
+        _count_step(optimizer, closure)
+    elif _state.captured is None:
+        _state.captured = optimizer
+
+
+def _count_step(optimizer: Any, closure: Any = None, before: OptimizerState | None = None) -> None:
+    """`before` is the optimizer's state before the update, if that has been made already."""
+    backwards = counters.counts[Counter.BACKWARDS]
+    if closure:
+        backwards += 1  # its backward pass is yet to come
+    if backwards == _state.backwards_at_last_step and not _state.took_gradients:
         return
-    _took_gradients, _training_thread = False, _thread.get_ident()
-    if len(_backwards_a_step) < _STEPS_TO_SEE_ACCUMULATION:
-        _backwards_a_step.insert(0, max(1, backwards - _backwards_at_last_step))
-        channel.fact("accumulation", max(_backwards_a_step, key=_backwards_a_step.count))
-    _backwards_at_last_step = backwards
+    _note_accumulation(max(1, backwards - _state.backwards_at_last_step))
+    _state.backwards_at_last_step = backwards
+    _state.took_gradients = False
+    _state.training_thread = _thread.get_ident()
     if not counters.shared:
         ranks.announce()
-    if _lead() is None:
-        _lead = weakref.ref(optimizer)
-    number = counters.counts[counters.STEPS] + 1
-    _describe(number)
-    for watch in before_step:
-        watch(number)
-    counters.counts[counters.BATCHES_AT_STEP] = counters.counts[counters.BATCHES]
-    counters.counts[counters.STEPS] = number
+    optimizers.note_stepped(optimizer)
+    number = counters.counts[Counter.STEPS] + 1
+    _describe(number, before)
+    events.before_step.emit(number)
+    counters.counts[Counter.BATCHES_AT_STEP] = counters.counts[Counter.BATCHES]
+    counters.counts[Counter.STEPS] = number
 
 
-def _describe(number: int) -> None:
+def _note_accumulation(backwards: int) -> None:
+    seen = _state.backwards_a_step
+    if len(seen) < _STEPS_TO_SEE_ACCUMULATION:
+        seen.insert(0, backwards)
+        channel.fact("accumulation", max(seen, key=seen.count))
+
+
+def _describe(number: int, before: OptimizerState | None = None) -> None:
     if number == 1:
-        for hook in at_first_step:
-            hook()
-    if number <= _describe_until:
-        awaited = number == 1 and bool(PLAN.get("resuming") or "scout" in OVERRIDES)
-        channel.send("step", number=number, awaited=awaited, **(optimizer_state() or {}))
+        events.first_step.emit()
+    if number <= _state.describe_until:
+        awaited = number == 1 and (PLAN.late["resuming"] or PLAN.late["scout"])
+        state = before or optimizers.state_of(optimizers.lead()) or OptimizerState()
+        channel.send(Step(time.monotonic(), number, awaited, state))
         if awaited:  # an attempt that is not to train ends here, before it can overwrite anything
             channel.await_reply(_SECONDS_TO_AWAIT_VERDICT)

@@ -1,4 +1,4 @@
-"""Small sums over tensors, safe on whatever kind of tensor a script may have."""
+"""Takes small sums over tensors, safely on whatever kind of tensor a script may have."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ names: dict[int, str] = {}  # of the parameters of DDP models, by id
 
 
 def local(tensor: Any) -> Any:
-    """This rank's plain part of a tensor, or None. Arithmetic on a sharded one could start a collective."""
+    """Return this rank's plain part of a tensor, or None. Arithmetic on a sharded one could start a collective."""
     torch = sys.modules["torch"]
     tensor = getattr(tensor, "_local_tensor", tensor)
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
@@ -42,13 +42,13 @@ def with_nan(tensors: list[Any]) -> list[Any]:
 
 
 def fingerprint(tensors: list[Any]) -> float:
-    """One number from the first and last few. It waits for the GPU."""
+    """Return one number from the first and last few. This waits for the GPU."""
     parts = [part for part in map(local, tensors[:2] + tensors[-2:]) if part is not None]
     return sum(float(part.flatten()[:4096].cpu().double().abs().nan_to_num().sum()) for part in parts)
 
 
 def norms(tensors: list[Any]) -> Any:
-    """A tensor of their norms, 0 for those that cannot be read. It does not wait for the GPU."""
+    """Return a tensor of their norms, 0 for those that cannot be read. This does not wait for the GPU."""
     torch = sys.modules["torch"]
     parts = list(map(local, tensors))
     device = next((part.device for part in parts if part is not None), None)

@@ -1,0 +1,100 @@
+"""Between attempts, arranges the files so that the chosen checkpoint is the newest one that the script can see."""
+
+import contextlib
+import os
+from collections.abc import Callable
+
+from ..probe.protocol.files import pattern_of
+from . import storage
+from .catalog import Catalog
+from .model import TORN, File, FlawKind, Origin, SavedCheckpoint
+
+OnSetAside = Callable[[str, str, str], None]  # the path, where it went, and its flaw
+
+
+def arrange(
+    catalog: Catalog, chosen: SavedCheckpoint | None, job: str, on_set_aside: OnSetAside, training_since: float
+) -> None:
+    """Raise OSError if the chosen checkpoint cannot be put in place."""
+    later = [saved for saved in catalog.checkpoints if _stands_in_the_way(saved, chosen)]
+    bad = [saved for saved in later if catalog.flaw_of(saved)]
+    mover = _Mover(catalog, job, on_set_aside)
+    for saved in reversed(later):
+        mover.set_bad_files_aside(saved)
+    mover.put_good_files_back(chosen)
+    for saved in bad:
+        mover.set_folder_aside(saved, training_since)
+    mover.repoint(chosen)
+
+    catalog.forget(bad)
+    in_use = {file.backup for file in catalog.files()}
+    for file in (file for saved in bad for file in saved.own_files):
+        if file.backup and file.backup not in in_use:
+            storage.release(file.backup)  # its bytes have been set aside under their own name
+    for saved in later:  # a torn version is out of the way now, so a later rename of its path is not about it
+        catalog.forget_files(saved, lambda file: not (file.owner or file.sound or file.has_flaw(FlawKind.GONE)))
+
+
+def _stands_in_the_way(saved: SavedCheckpoint, chosen: SavedCheckpoint | None) -> bool:
+    if saved.origin is Origin.LOADED:
+        return False
+    if chosen:
+        return saved.step >= chosen.step
+    return not any(file.has_flaw(FlawKind.UNREADABLE) for file in saved.files)  # it may be all that the job has
+
+
+class _Mover:
+    """The mover takes bad files out of the script's sight, and gives their names back to good ones."""
+
+    def __init__(self, catalog: Catalog, job: str, on_set_aside: OnSetAside) -> None:
+        self._catalog = catalog
+        self._job = job
+        self._on_set_aside = on_set_aside
+        self._sound = [f for s in reversed(catalog.checkpoints) if not catalog.flaw_of(s) for f in s.sound_files]
+        self._sound_ids = {file.content_id for file in self._sound if file.content_id}
+        self._emptied: list[str] = []
+
+    def set_bad_files_aside(self, saved: SavedCheckpoint) -> None:
+        flaw_of_all = self._catalog.flaw_of(saved)
+        for file in reversed(saved.own_files):
+            flaw = file.flaw or (flaw_of_all if file.sound else TORN)
+            for path in file.names:
+                if flaw and storage.is_file(path) and storage.content_id(path) not in self._sound_ids:
+                    self._set_aside(path, flaw.text)
+
+    def put_good_files_back(self, chosen: SavedCheckpoint | None) -> None:
+        """The chosen one comes first, and then whatever else a bad file had displaced, such as an earlier best.pt."""
+        for file in chosen.sound_files if chosen else ():
+            self._put_back(file, file.path)
+            for path in file.other_names:
+                if storage.content_id(path) not in self._sound_ids:
+                    self._put_back(file, path)
+        for file in self._sound:
+            for path in file.names:
+                if path in self._emptied and not storage.exists(path):
+                    self._put_back(file, path)
+
+    def set_folder_aside(self, bad: SavedCheckpoint, training_since: float) -> None:
+        """A script may find a checkpoint by its folder alone. One with older files in it is the user's, and stays."""
+        in_use = {os.path.dirname(file.path) for file in self._sound}
+        if bad.folder and bad.own_files and bad.folder not in in_use and storage.is_new(bad.folder, training_since):
+            self._set_aside(bad.folder, "is the folder of a bad checkpoint")
+
+    def repoint(self, chosen: SavedCheckpoint | None) -> None:
+        """A script may also find a checkpoint through a link, or a file that names it."""
+        good = [*(file.path for file in chosen.sound_files), chosen.folder or ""] if chosen else []
+        for path in [path for path in self._emptied if not storage.exists(path)]:
+            with contextlib.suppress(OSError):  # the check of the resume will show if this mattered
+                alike = next((name for name in good if pattern_of(name) == pattern_of(path)), None)
+                storage.repoint(path, alike, self._job)
+
+    def _set_aside(self, path: str, flaw: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # another node was first
+            self._on_set_aside(path, storage.set_aside(path, self._job), flaw)
+        self._emptied.append(path)
+
+    def _put_back(self, file: File, path: str) -> None:
+        if not file.owner and storage.content_id(path) != file.content_id and (source := storage.locate(file)):
+            if storage.exists(path):
+                self._set_aside(path, TORN.text if file.replaced else "is not the checkpoint that was saved there")
+            storage.put_back(source, path)

@@ -1,0 +1,81 @@
+"""Tells which checkpoints are whole, and which of those is the best to resume from. It reads no file."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from ..probe.protocol.files import is_step_folder
+from .model import TORN, File, Flaw, FlawKind, Origin, SavedCheckpoint
+
+_INCOMPLETE = Flaw(FlawKind.TORN, "lacks some of its files")
+_TEMPORARY = re.compile(r"(^|[._-])(tmp|temp|part(ial)?|incomplete)([._-]|\d*$)|^tmp", re.IGNORECASE)
+_SHARD = re.compile(r"rank[-_]?\d", re.IGNORECASE)
+
+
+def looks_temporary(path: str) -> bool:
+    folder, name = os.path.split(path)
+    return bool(_TEMPORARY.search(name) or (is_step_folder(folder) and _TEMPORARY.search(os.path.basename(folder))))
+
+
+def flaw_of(saved: SavedCheckpoint, every: Sequence[SavedCheckpoint]) -> Flaw | None:
+    """Return why a checkpoint cannot be resumed from, as far as is known."""
+    sound = {file.path for file in saved.sound_files}
+    for file in saved.files:
+        missed = not (file.optional or file.path in sound)
+        if file.has_flaw(FlawKind.NAN) or missed or _is_torn_copy(file, saved):
+            return file.flaw or TORN
+    if not sound or saved.unfinished:
+        return TORN
+    return saved.flaw or (None if saved.sealed or _is_whole(saved, every) else _INCOMPLETE)
+
+
+def candidates(every: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
+    """Return the checkpoints that may be good, best first. `every` has them oldest first."""
+
+    def merit(saved: SavedCheckpoint) -> tuple[bool, bool, bool, int, int]:
+        by_framework = bool(saved.framework and saved.framework.by)
+        final = not any(looks_temporary(file.path) for file in saved.sound_files)
+        return by_framework, saved.holds("optimizer"), final, saved.step, every.index(saved)
+
+    whole = [s for s in every if (s.holds("weights") or s.holds("optimizer")) and not flaw_of(s, every)]
+    return sorted((saved for saved in whole if not _is_starting_point(saved)), key=merit, reverse=True)
+
+
+def _is_starting_point(saved: SavedCheckpoint) -> bool:
+    """What was saved before the first step is only where the script starts, as pretrained weights are."""
+    before_training = saved.origin is Origin.SAVED and not saved.step and not _was_saved_again(saved)
+    return before_training or saved.pretrained
+
+
+def _was_saved_again(saved: SavedCheckpoint) -> bool:
+    """Saves that come round again with no step between show a script that trains in a way that we cannot count."""
+    roles = [file.role for file in saved.files if file.content_id and "weights" in file.kinds]
+    return len(roles) > len(set(roles))
+
+
+def _is_whole(saved: SavedCheckpoint, every: Sequence[SavedCheckpoint]) -> bool:
+    """Tell whether an attempt's last checkpoint has every file that its like had before."""
+    roles = {file.role for file in saved.sound_files if not file.optional}
+    earlier = [[f for f in s.files if not f.optional] for s in every if s.sealed and s.origin is Origin.SAVED]
+    if alike := [files for files in earlier if any(file.role in roles for file in files)]:
+        return not set.intersection(*(_missing(files, roles) for files in alike))
+    sharded = any(_SHARD.search(os.path.basename(file.path)) for file in saved.sound_files)
+    return saved.holds("weights") and not (sharded and len({rank for rank, _ in roles}) < saved.world_size)
+
+
+def _missing(earlier: list[File], roles: set[tuple[int, str]]) -> set[tuple[int, str]]:
+    """Return the roles of an earlier checkpoint that are not among these, but for second copies such as latest.pt."""
+    present = [file for file in earlier if file.role in roles and "optimizer" in file.kinds]
+
+    def is_copy(file: File) -> bool:
+        twins = (other for other in present if (other.rank, other.kinds) == (file.rank, file.kinds))
+        return any(abs(twin.size - file.size) <= 0.001 * file.size + 2048 for twin in twins)
+
+    return {file.role for file in earlier if file.role not in roles and not is_copy(file)}
+
+
+def _is_torn_copy(file: File, saved: SavedCheckpoint) -> bool:
+    """Nodes with disks of their own save under the same name. A sound copy on one does not help another."""
+    if file.optional or file.sidecar or file.sound or file.has_flaw(FlawKind.GONE):
+        return False
+    return not any((other.path, other.owner) == (file.path, file.owner) and other.sound for other in saved.files)

@@ -1,0 +1,119 @@
+"""Makes the objects of one attempt, its watchers among them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..node.attempt import Attempt
+from ..node.before_attempt import world_of
+from ..node.evidence import EvidenceCollector
+from ..node.monitor import AttemptMonitor
+from ..node.requests import Start
+from ..probe.protocol.plan import DrillPlan
+from ..ranks.group import RankGroup
+from ..ranks.open_saves import OpenSaves
+from ..ranks.probe_server import ProbeServer
+from ..ranks.resume_args import ResumeArgs
+from ..ranks.shutdown import Shutdown
+from ..ranks.spec import LaunchSpec
+from ..settings import Settings
+from ..watchers.batch_check import BatchCheck
+from ..watchers.checkpoint_events import CheckpointEvents
+from ..watchers.drill import Drill, DrillWatcher
+from ..watchers.experiment import FolderWatcher, SourceWatcher
+from ..watchers.gpus import GpuWatcher
+from ..watchers.hangs import DESCRIBE_RANKS, HangWatcher
+from ..watchers.housekeeping import Housekeeping
+from ..watchers.launch_blocking import LaunchBlockingLimit
+from ..watchers.memory import MemoryWatcher
+from ..watchers.non_finite import NanWatcher
+from ..watchers.replicas import DriftWatcher
+from ..watchers.resume_check import ResumeCheck
+from ..watchers.standbys import StandbyStarter
+from ..watchers.status import StatusUpdater
+from ..watchers.stragglers import StragglerWatcher
+from ..watchers.watcher import AttemptContext, Watcher
+from .parts import CheckpointParts, Core, Machine
+
+
+@dataclass(frozen=True)
+class AttemptBuilder:
+    """The builder gives each object of a new attempt just those of the job's parts that it uses."""
+
+    settings: Settings
+    core: Core
+    machine: Machine
+    checkpoints: CheckpointParts
+    job_watchers: Callable[[AttemptContext], list[Watcher]]  # those that concern the whole job
+    drill: Drill | None
+    output_folders: list[str] = field(default_factory=list)
+
+    def build(self, order: Start) -> Attempt:
+        settings, core, machine, state = self.settings, self.core, self.machine, order.state
+        tracker, alone = self.checkpoints.tracker, core.cluster.alone
+        tracker.begin_attempt(state.attempt)
+        machine.gpus.before_attempt()
+
+        probes = ProbeServer(core.loop, core.warn, state.first_rank(core.cluster.me.id))
+        spec = self._spec(order, probes.address)
+        saves = OpenSaves()
+        shutdown = Shutdown(core.loop, machine.processes, probes, core.signals, saves, settings.shutdown_timeout)
+        ranks = RankGroup(spec, machine.launcher, machine.processes, probes, shutdown, core.signals, core.warn)
+
+        may_intervene = settings.limits.spent(state.history.after_progress()) is None
+        context = AttemptContext(probes, spec.plan, state.history, may_intervene, core.warn)
+        watchers = [*self._watchers(context, spec.resume, saves, state.nodes), *self.job_watchers(context)]
+        probes.listeners += [watcher.on_message for watcher in watchers]
+
+        collector = EvidenceCollector(ranks, tracker, self.checkpoints.wait_for_checks, alone)
+        monitor = AttemptMonitor(ranks, watchers, collector, core.loop, core.signals, alone)
+        return Attempt(ranks, monitor, collector, core.cluster, state.nodes, core.loop)
+
+    def _spec(self, order: Start, channel: str) -> LaunchSpec:
+        state, me = order.state, self.core.cluster.me
+        plan = state.plan_for(me.name)
+        originals = f"{self.core.journal.folder}/before-drill"
+        return LaunchSpec(
+            job=state.job,
+            attempt=state.attempt,
+            restarts=state.history.restarts,
+            plan=plan,
+            script=state.script,
+            world=world_of(order, me.id, self.settings.role),
+            channel=channel,
+            resume=ResumeArgs(self.checkpoints.restorer.chosen, self.settings.resume_arg, state.script),
+            gpus=self.machine.gpus.choice(plan),
+            drill=DrillPlan(began=self.drill.began, folder=originals) if self.drill else None,
+        )
+
+    def _watchers(
+        self, context: AttemptContext, resume: ResumeArgs, saves: OpenSaves, nodes: list[str]
+    ) -> list[Watcher]:
+        """Return the watchers of this node's ranks. Of two findings at one poll, the earlier watcher's counts."""
+        settings, core, machine, tracker = self.settings, self.core, self.machine, self.checkpoints.tracker
+        resume_check = ResumeCheck(context, resume, tracker, core.journal)
+        hangs = HangWatcher(context, core.cluster, nodes, core.loop, tracker, saves, settings.hang_timeout)
+        core.cluster.handle(DESCRIBE_RANKS, hangs.describe_ranks)
+        watchers = [
+            Housekeeping(context, machine.processes, core.journal.redact),
+            SourceWatcher(context, machine.sources, has_wrapper=not settings.runs_python),
+            FolderWatcher(context, self.output_folders),
+            CheckpointEvents(context, tracker, saves),
+            resume_check,
+            GpuWatcher(context, machine.gpus, settings.limits.strict),
+            NanWatcher(context, tracker),
+            MemoryWatcher(context, machine.memory, machine.processes, machine.standbys, settings.memory_limit),
+            BatchCheck(context),
+            LaunchBlockingLimit(context, tracker.catalog),
+            StragglerWatcher(context),
+            DriftWatcher(context, tracker),
+            StatusUpdater(context, core.status, tracker, machine.gpus, core.loop, core.journal.write),
+            hangs,
+            StandbyStarter(context, machine.standbys, machine.sources),
+        ]
+        if self.drill:
+            watchers.append(
+                DrillWatcher(
+                    context, self.drill, tracker.catalog, machine.gpus, resume_check, core.signals, core.console
+                )
+            )
+        return watchers

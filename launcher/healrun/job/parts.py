@@ -1,0 +1,166 @@
+"""Opens the objects that last for a whole job on one node. Only the code that builds a job sees these groups."""
+
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from ..checkpoints.backups import Backups
+from ..checkpoints.catalog import Catalog
+from ..checkpoints.restore import Restorer
+from ..checkpoints.sharing import Sharing
+from ..checkpoints.tracker import Tracker
+from ..cluster.cluster import Cluster
+from ..cluster.node_info import NodeInfo
+from ..gpus.assignment import Gpus
+from ..gpus.host import Host
+from ..gpus.monitor import Monitor
+from ..node.evidence import wait_for_checks
+from ..ranks.command import CommandBuilder
+from ..ranks.launch import Launcher
+from ..ranks.logs import Logs
+from ..ranks.sources import Sources
+from ..ranks.standbys import Standbys
+from ..record.events import Event
+from ..record.journal import Journal
+from ..record.status import StatusFile
+from ..record.warnings import Warn, Warnings
+from ..settings import Settings
+from ..system import interpreter
+from ..system.cgroups import MemoryLimits
+from ..system.console import Console
+from ..system.event_loop import EventLoop
+from ..system.processes import Processes
+from ..system.signals import FORWARDED, Signals
+
+
+@dataclass(frozen=True)
+class Core:
+    """These are the supervisor's event loop, its record, and its link to the other nodes."""
+
+    console: Console
+    journal: Journal
+    warn: Warn
+    loop: EventLoop
+    signals: Signals
+    cluster: Cluster
+    status: StatusFile
+
+
+@dataclass(frozen=True)
+class CheckpointParts:
+    """These look after the job's checkpoints."""
+
+    tracker: Tracker
+    restorer: Restorer
+    sharing: Sharing
+    wait_for_checks: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """These stand for what the ranks run on, and start them there."""
+
+    gpus: Gpus
+    memory: MemoryLimits
+    processes: Processes
+    sources: Sources
+    standbys: Standbys
+    launcher: Launcher
+
+
+def open_core(settings: Settings, stack: ExitStack) -> Core:
+    console = Console()
+    journal = Journal(Path.cwd(), console.say, echo=settings.print_events)
+    warn = Warnings(console.say, journal.write).warn
+    loop = EventLoop(on_fault=warn)
+    signals = Signals(loop, settings.stop_signals)
+    stack.callback(signals.wait, until=lambda: console.flush(1), tick=0)
+    stack.callback(journal.close)
+    cluster = Cluster(loop, _node_info(settings, journal), settings.rendezvous, settings.limits.strict, warn)
+    core = Core(console, journal, warn, loop, signals, cluster, StatusFile(journal))
+    if settings.notify:
+        _start_alerts(settings, core, stack)
+    if settings.metrics:
+        _serve_metrics(*settings.metrics, core)
+    stack.callback(core.status.close)
+    return core
+
+
+def open_checkpoints(core: Core) -> CheckpointParts:
+    catalog = Catalog()
+    backups = Backups(catalog, shared=not core.cluster.alone)
+    tracker = Tracker(catalog, backups, core.loop.call_soon, core.journal.write)
+    return CheckpointParts(
+        tracker,
+        Restorer(tracker, core.journal.write, core.warn),
+        Sharing(tracker, core.cluster.me.id),
+        partial(wait_for_checks, tracker.checker, core.loop, core.signals),
+    )
+
+
+def open_machine(
+    settings: Settings, core: Core, logs: Logs, catalog: Catalog, under_slurm: bool, stack: ExitStack
+) -> Machine:
+    sources = Sources(time.time())
+    sources.note_command((*settings.command, *settings.args))
+    until_signalled = partial(core.loop.in_thread, give_up=lambda: core.signals.stopped_by)
+    mode = settings.numa_binding
+    cpus = interpreter.cpus_near_gpus(settings.python, mode, settings.ranks, until_signalled) if mode else None
+    if mode and not cpus:
+        core.console.say("--numa-binding is ignored: torch could not find the CPUs near each rank's GPU")
+    monitor = Monitor(core.loop)
+    stack.callback(monitor.close)
+    gpus = Gpus(Host(monitor, settings.python, core.warn, until_signalled), core.signals, core.warn)
+
+    token = secrets.token_hex(12)  # marks the job's processes
+    processes = Processes(core.loop, token)  # after our helpers, which it then knows to be no ranks
+    stack.callback(processes.close)
+    standbys_wanted = settings.standbys and settings.runs_python
+    standbys = Standbys(core.loop, processes, core.console, standbys_wanted, core.journal.write)
+    stack.callback(standbys.close)
+    # SLURM may send its warning to every process. A shell could not trap a signal that it finds ignored.
+    ignored = FORWARDED if under_slurm and settings.runs_python else ()
+    builder = CommandBuilder(settings, logs, catalog, token, cpus or [[]] * settings.ranks, ignored)
+    launcher = Launcher(builder, processes, standbys, sources, core.console, core.journal.write)
+    return Machine(gpus, MemoryLimits(), processes, sources, standbys, launcher)
+
+
+def _node_info(settings: Settings, journal: Journal) -> NodeInfo:
+    name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    info = NodeInfo(secrets.token_hex(6), name, settings.ranks, role=settings.role)
+    if not (rendezvous := settings.rendezvous):
+        return info
+    script, *args = journal.redact([settings.command[-1], *settings.args])
+    return replace(info, node_rank=rendezvous.node_rank, nodes=rendezvous.nodes, script=script, args=tuple(args))
+
+
+def _start_alerts(settings: Settings, core: Core, stack: ExitStack) -> None:
+    from ..record.alerts import Alerts
+
+    alerts = Alerts(settings.notify, lambda text: core.loop.call_soon(partial(core.warn, text)))
+
+    def on_event(event: Event) -> None:
+        if core.cluster.leading or not core.cluster.leader:  # a node with no leader has only itself to speak for it
+            alerts.on_event(event, core.journal.report)
+
+    def wait(done: Callable[[], bool], seconds: float) -> None:
+        core.loop.run_until(lambda: done() or core.signals.hurry, seconds, 0.02)
+
+    core.journal.redact.add(settings.notify)
+    core.journal.listeners.append(on_event)
+    stack.callback(alerts.close, wait)
+
+
+def _serve_metrics(host: str, port: int, core: Core) -> None:
+    from ..record import metrics
+
+    try:
+        metrics.serve(host, port, core.journal.report, core.status)
+    except (OSError, UnicodeError) as error:
+        core.warn(f"the job runs without metrics, since {host}:{port} cannot be used: {error}")

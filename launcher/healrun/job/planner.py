@@ -1,0 +1,78 @@
+"""Works out the state with which each attempt begins."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from healrun_policies import Diagnosis, Failure, Plan, Policy
+from healrun_policies.planning.decide import Decision, Limits, decide
+from healrun_policies.planning.gpu_remedies import scout
+from healrun_policies.planning.nodes import Assignment, Placement, spread
+
+from ..cluster.cluster import Cluster
+from ..node.current_job import CurrentJob
+from ..node.requests import WARNING
+from ..node.state import JobState
+from .membership import Membership
+from .placement import Choice, Placer
+from .reports import Reports
+
+
+class Planner:
+    """The planner asks the policies for remedies and the placer for nodes, and makes the next state of both."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        job: CurrentJob,
+        policies: Mapping[str, Policy],
+        placer: Placer,
+        membership: Membership,
+        limits: Limits,
+    ) -> None:
+        self._cluster = cluster
+        self._job = job
+        self._policies = policies
+        self._placer = placer
+        self._membership = membership
+        self._limits = limits
+
+    def first_state(self, reports: Reports) -> JobState | None:
+        """Return None if a node that was needed has been lost this moment."""
+        fewest, most = self._membership.nodes
+        infos = [info for info in self._cluster.present.values() if info.id in reports.by_node][:most]
+        if len(infos) < fewest:
+            return None
+        plan = Plan(sum(info.ranks for info in infos))
+        offers = [Assignment(info.id, info.name, reports.by_node[info.id].fit_ranks) for info in infos]
+        if (fit := sum(offer.ranks for offer in offers)) < plan.world_size:
+            plan = plan.apply([scout(fit)])
+        remedies = {info.name: reports.by_node[info.id].node_remedies for info in infos}
+        return replace(self._job.state, attempt=1, plan=plan, assignments=spread(offers, fit), node_remedies=remedies)
+
+    def is_worth_a_restart(self, diagnosis: Diagnosis) -> bool:
+        return not self._decide(diagnosis).stop
+
+    def choose(self, diagnosis: Diagnosis, reports: Reports) -> Choice:
+        choice = self._placer.place(diagnosis, self._decide(diagnosis), reports)
+        for warning in choice.decision.warnings:
+            self._cluster.broadcast(WARNING, warning, here_too=True)
+        return choice
+
+    def next_state(self, diagnosis: Diagnosis, choice: Choice, placement: Placement) -> JobState:
+        state, remedies = self._job.state, choice.decision.remedies
+        return replace(
+            state,
+            attempt=state.attempt + 1,
+            plan=state.plan.apply(remedy for remedy in remedies if not remedy.switches.devices),
+            history=self._job.history.after(Failure(diagnosis, remedies)),
+            script=diagnosis.evidence.script,
+            assignments=placement.assignments,
+            node_remedies=choice.node_remedies,
+            left_out=choice.left_out,
+            best_step=max(state.best_step, self._job.best_step),
+            leases=state.leases + 1 if self._membership.holds_lease else state.leases,
+        )
+
+    def _decide(self, diagnosis: Diagnosis) -> Decision:
+        plan = self._job.state.plan_for(diagnosis.known.node or self._cluster.me.name)
+        return decide(diagnosis, plan, self._job.history, self._policies, self._limits)

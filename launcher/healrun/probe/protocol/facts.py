@@ -1,0 +1,37 @@
+"""The facts that a probe may report. healrun_policies.model.facts says what each one means."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+ScriptFact = Literal[
+    "accumulation",
+    "adapter_split",
+    "batch_size",
+    "collective_timeout",
+    "cudnn_benchmark",
+    "finds_its_checkpoint",
+    "iterable_in_workers",
+    "learning_rate",
+    "mixed_batches",
+    "needs_a_worker",
+    "prefetch",
+    "reentrant_checkpointing",
+    "resumes_by",
+    "sharded",
+    "workers",
+]
+KEPT = "keep:"  # begins the name of a fact that the probe gets back in the next attempt
+
+
+class ErrorFacts(TypedDict, total=False):
+    """These are the things that the hooks may know about an exception."""
+
+    usage_error: bool
+    store_port: int
+    loading: str
+    loading_own: bool
+    unused_parameters: list[str]
+    blocks: int
+    fixed_bytes: int
+    moving_model: bool

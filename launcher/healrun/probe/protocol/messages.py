@@ -1,0 +1,344 @@
+"""What a probe may tell the supervisor. A packet is the JSON of a message's class name and its fields, in order.
+
+The supervisor checks each packet against these annotations, with bounds of its own for the three aliases.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple, Union
+
+LARGEST_MESSAGE = 128 * 1024
+
+Count = int
+FileName = str
+ContentId = str  # as files.content_id_of makes it
+
+
+class ScriptOption(NamedTuple):
+    """This describes one option of the script's parser, with the value that the script got."""
+
+    flag: str
+    dest: str
+    kind: str
+    value: Any
+    choices: tuple[str, ...]
+    help: str
+    program: str
+
+
+class OptimizerState(NamedTuple):
+    """This is enough of the optimizer's state to show whether a resume brought it back. None is unknown."""
+
+    lr: float | None = None
+    stateful: bool | None = None  # it holds momentum or the like
+    weights: float | None = None  # a fingerprint
+
+
+class ErrorReport(NamedTuple):
+    """This describes an exception, and what the hooks knew at that moment."""
+
+    chain: tuple[str, ...]  # "Type: message" of each exception, the root cause first
+    traceback: str
+    place: str
+    facts: dict[str, Any]
+
+
+# Who the process is.
+
+
+class Hello(NamedTuple):
+    """A process has connected. It is, or descends from, the supervisor's child in this slot."""
+
+    slot: Count
+    parent: Count
+
+
+class IsRank(NamedTuple):
+    """The process has joined a process group, or has begun to train."""
+
+    rank: Count
+    world_size: Count | None
+
+
+class IsLauncher(NamedTuple):
+    """The process starts ranks, as a torchrun inside the job does, so its options are not the script's."""
+
+
+class IsWorker(NamedTuple):
+    """The process is a worker of a DataLoader."""
+
+
+class CountersFile(NamedTuple):
+    """The descriptor that comes with this is the process's counters."""
+
+
+class StackFile(NamedTuple):
+    """The descriptor that comes with this is the file to which faulthandler writes."""
+
+
+class Threads(NamedTuple):
+    """The process has started the thread that takes the dump signal."""
+
+    listener: Count  # the kernel's id of that thread
+    main: int  # Python's id of the thread that trains
+
+
+class Device(NamedTuple):
+    """The rank is on this GPU, or would be if it used one."""
+
+    visible: str | None  # CUDA_VISIBLE_DEVICES
+    assigned: bool  # the script or its wrapper has set that itself
+    cuda: bool  # CUDA has been initialised
+    ordinal: int
+    uuid: str | None
+
+
+# The script.
+
+
+class Options(NamedTuple):
+    """The script has parsed these options. A long list comes in several messages."""
+
+    options: list[ScriptOption]
+
+
+class Fact(NamedTuple):
+    """The probe has learnt something about the script."""
+
+    name: str
+    value: Any
+
+
+class ReadSources(NamedTuple):
+    """The script has read these files of the user's code or configuration."""
+
+    paths: list[FileName]
+
+
+class Wrote(NamedTuple):
+    """The script writes this file itself, so a change in it is no edit by the user."""
+
+    path: FileName
+
+
+class MadeFolder(NamedTuple):
+    """The script has made a folder for its output, before its first step."""
+
+    path: FileName
+
+
+class TemporaryFolder(NamedTuple):
+    """multiprocessing has made a folder that a killed process would leave behind."""
+
+    path: FileName
+
+
+class Imports(NamedTuple):
+    """A standby for this rank should import these modules, and must not import those that are barred."""
+
+    wanted: list[Any]
+    barred: list[str]
+
+
+class ImportsEnd(NamedTuple):
+    """The list of imports is whole, and has so many entries."""
+
+    total: Count
+    main: str  # the package of the script, if it runs as a module
+
+
+# Training.
+
+
+class Step(NamedTuple):
+    """The rank is about to make one of the few updates that are described: its first, and those after a save."""
+
+    at: float
+    number: Count
+    awaited: bool  # the rank waits for a reply before it goes on
+    optimizer: OptimizerState
+
+
+class Fingerprint(NamedTuple):
+    """These are norms of a DDP model's weights, which should be the same on every rank."""
+
+    step: Count
+    model: Count
+    names: list[str]
+    norms: list[float]
+
+
+class Description(NamedTuple):
+    """This answers the supervisor's request to say where the rank is."""
+
+    asked: int  # the request's number
+    stacks: list[list[tuple[str, int, str]]]  # the training thread's first
+    groups: dict[str, tuple[int, int | None]]  # the collectives enqueued and completed
+    pending: list[dict[str, Any]] | None
+    passes_reached: int | None = None  # backward passes that its GPU has begun
+    error: ErrorReport | None = None  # that it had in hand when it called destroy_process_group, where it still is
+
+
+# Checkpoints. A step is counted from the start of the process.
+
+
+class Saving(NamedTuple):
+    """The process has begun to save a file. With no path it saves to a buffer, and says so again once it has one."""
+
+    number: Count
+    path: FileName | None
+    step: Count
+    kinds: list[str]  # of "weights", "optimizer" and "extra"
+    nan: str | None  # the name of a tensor that holds NaN
+    background: bool  # training goes on meanwhile
+    optimizer: OptimizerState | None
+
+
+class Saved(NamedTuple):
+    """The save of that number has ended. With no content id it has failed."""
+
+    number: Count
+    content_id: ContentId | None
+    backup: FileName | None
+
+
+class FrameworkSave(NamedTuple):
+    """A framework has begun, or is done with, the save of a whole checkpoint."""
+
+    path: FileName | None
+    resume_from: FileName | None
+    step: Count
+    done: bool
+    every_rank: bool  # it is complete only once all ranks are done
+    by: str | None  # the adapter, if its framework owns the training loop
+    loop: Count  # how many training loops it has begun
+    inexact: str | None  # why a resume from it will not be exact
+
+
+class Sidecar(NamedTuple):
+    """The script has opened a small file of state beside the checkpoint of this step."""
+
+    path: FileName
+    step: Count
+
+
+class BackedUp(NamedTuple):
+    """A file has been given a backup, just before the script replaced or removed it."""
+
+    path: FileName
+    content_id: ContentId
+    backup: FileName
+    replaced: bool
+
+
+class Moved(NamedTuple):
+    """A checkpoint's file, or a folder, is being renamed."""
+
+    source: FileName
+    target: FileName
+
+
+class Copied(NamedTuple):
+    """A checkpoint's file is being copied or linked."""
+
+    source: FileName
+    target: FileName
+
+
+class Loaded(NamedTuple):
+    """The script has loaded weights or other training state, before its first step."""
+
+    path: FileName | None
+    content_id: ContentId | None
+    kinds: list[str]
+
+
+class KeptOriginal(NamedTuple):
+    """In a drill, a file from before it has been put in safety."""
+
+    path: FileName
+    kept: FileName
+
+
+class Unprotected(NamedTuple):
+    """A file could not be given a backup."""
+
+    path: FileName
+    error: str | None
+
+
+# Trouble.
+
+
+class Raised(NamedTuple):
+    """The process is about to end with this exception or exit."""
+
+    at: float
+    error: ErrorReport
+    uncaught: bool = False  # it has reached the top of the script
+    bare: bool = False  # it is an exit with no exception behind it
+    code_only: bool = False  # that exit gave a number, and no message
+
+
+class LostBatch(NamedTuple):
+    """A loader worker could not hand a batch over, so its rank will wait for ever."""
+
+    error: ErrorReport
+
+
+class ChildExit(NamedTuple):
+    """A child of the process has failed. Only its parent learns how."""
+
+    pid: Count
+    code: int
+
+
+class BadLoss(NamedTuple):
+    """The loss of this step was not finite, which may yet do no harm."""
+
+    step: Count
+    where: str = ""  # the module or gradient in which the NaN was first seen
+
+
+class WeightsSound(NamedTuple):
+    """The weights hold no NaN at this step, whatever came before."""
+
+    step: Count
+
+
+class NonFinite(NamedTuple):
+    """NaN has ruined the training."""
+
+    at: float
+    what: str
+
+
+class NanBehindError(NamedTuple):
+    """The error that has just been reported came after NaN."""
+
+    what: str
+    in_weights: bool  # so it began in an earlier step, and perhaps on another rank
+
+
+class HookFault(NamedTuple):
+    """One of the probe's own hooks has raised."""
+
+    hook: str
+    error: str
+    stays_on: bool = False
+
+
+# fmt: off
+Message = Union[
+    Hello, IsRank, IsLauncher, IsWorker, CountersFile, StackFile, Threads, Device,
+    Options, Fact, ReadSources, Wrote, MadeFolder, TemporaryFolder, Imports, ImportsEnd,
+    Step, Fingerprint, Description,
+    Saving, Saved, FrameworkSave, Sidecar, BackedUp, Moved, Copied, Loaded, KeptOriginal, Unprotected,
+    Raised, LostBatch, ChildExit, BadLoss, WeightsSound, NonFinite, NanBehindError, HookFault,
+]
+# fmt: on
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps([type(message).__name__, message], default=str).encode()

@@ -1,0 +1,85 @@
+"""What the supervisor tells the probe, as JSON in one environment variable. Every key is always there."""
+
+from __future__ import annotations
+
+from typing import Mapping, Sequence, TypedDict
+
+
+class GpuChoice(TypedDict):
+    """These are the GPUs that the ranks may use, once healrun has had to choose. Each is a UUID."""
+
+    all: Sequence[str]  # the host's, as CUDA numbers them
+    chosen: Sequence[str]
+    names: Mapping[str, str]  # how to spell each chosen one in CUDA_VISIBLE_DEVICES
+    by_rank: bool  # rank n is to have chosen[n]
+
+
+class DrillPlan(TypedDict):
+    """This tells the probe which files are from before a drill, and where to keep them."""
+
+    began: float
+    folder: str
+
+
+class AdapterResume(TypedDict):
+    """This tells an adapter to resume its framework from a checkpoint."""
+
+    path: str
+    by: str  # the adapter's name
+    loop: int  # which of its training loops saved it
+
+
+class AtImport(TypedDict):
+    """This part may be read while libraries are imported. A standby can become a rank only if it stays the same."""
+
+    job: str
+    token: str  # by which the job's processes are found
+    slot: int
+    rank: int
+    gpus: GpuChoice | None
+    visible: str | None  # CUDA_VISIBLE_DEVICES, as the supervisor set it
+    drill: DrillPlan | None
+    # The overrides of these names.
+    batch_cap: int | None
+    cudnn_off: Sequence[str]
+    expandable_segments: bool
+    file_system_sharing: bool
+    non_reentrant_checkpointing: bool
+    raise_file_limit: bool
+    recompute_blocks: bool
+    skips: Sequence[Mapping[str, int]]
+    trace_nan_at: int | None
+
+
+class Late(TypedDict):
+    """This part is known only when the attempt begins, which for a standby is after its imports."""
+
+    channel: str
+    port: int
+    is_restart: bool
+    note_imports: int | None  # the supervisor's pid, if its child is to list its imports for a standby
+    options: Mapping[str, Mapping[str, str]]  # by program, and then by dest
+    kept_facts: Mapping[str, str]  # those of the attempts before whose names begin with "keep:"
+    resuming: bool
+    base_step: int
+    checkpoint_files: Sequence[str]
+    own_content_ids: Sequence[str]  # of the files that this job has saved
+    adapter_resume: AdapterResume | None
+    adapter_split: Sequence[int] | None  # the batch of one rank, and the accumulation
+    # The overrides of these names.
+    accumulation: int | None
+    collective_timeout: float | None
+    find_unused_parameters: bool
+    prefetch: int | None
+    scout: bool
+    static_graph: bool
+    taken_port: int | None
+    trust_own_checkpoints: bool
+    workers: int | None
+
+
+class RankPlan(TypedDict):
+    """This is the whole of the probe's plan."""
+
+    at_import: AtImport
+    late: Late | None  # None for a standby, until it becomes a rank
