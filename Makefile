@@ -26,15 +26,18 @@ test: setup $(if $(OLD_PYTHON),.venv-old/installed)
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 # Uses the torch of the python3 on PATH, since that is the one that matches the machine's driver.
+GPU_PYTHON := .venv-gpu/bin/python
 test-gpu:
 	@if ! $(PYTHON) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null; then \
 		echo "skipped: $(PYTHON) has no torch that sees a CUDA GPU"; \
 	else \
-		$(PYTHON) -m venv --system-site-packages .venv-gpu && \
+		$(PYTHON) -m venv --system-site-packages --without-pip .venv-gpu && \
 		$(PYTHON) -c "import site; print(*site.getsitepackages(), sep='\n')" \
 			> "$$(echo .venv-gpu/lib/*/site-packages)/outer.pth" && \
-		.venv-gpu/bin/python -m pip install --quiet --editable . pytest pytest-timeout && \
-		.venv-gpu/bin/python -m pytest tests/gpu; \
+		{ $(GPU_PYTHON) -m pip --version || $(GPU_PYTHON) -m ensurepip; } > /dev/null && \
+		$(GPU_PYTHON) -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist || exit; \
+		$(GPU_PYTHON) -m pytest tests/gpu -m "not whole_gpu" --numprocesses 8 --dist worksteal; shared=$$?; \
+		$(GPU_PYTHON) -m pytest tests/gpu -m whole_gpu && exit $$shared; \
 	fi
 
 # `make soak SOAK=--help` lists its options.

@@ -56,6 +56,18 @@ ACCUMULATES = """
         scheduler.step()
         return True
 """
+ON_GPU = (
+    ACCUMULATES
+    + """
+    def join():
+        torch.cuda.set_device(0)
+        dist.init_process_group("nccl")
+    def wrap(net):
+        return DistributedDataParallel(net.cuda(), device_ids=[0])
+    def occupy_gpu(seconds):
+        torch.cuda._sleep(int(seconds * 2e9))  # clock cycles
+"""
+)
 
 
 def wait_for(condition, what):

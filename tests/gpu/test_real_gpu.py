@@ -6,20 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from harness import ACCUMULATES, HEALRUN, write
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA GPU")
-
-ON_GPU = (
-    ACCUMULATES
-    + """
-    def join():
-        torch.cuda.set_device(0)
-        dist.init_process_group("nccl")
-    def wrap(net):
-        return DistributedDataParallel(net.cuda(), device_ids=[0])
-"""
-)
+from harness import HEALRUN, ON_GPU, write
 
 
 def test_nvml_reads_the_gpu_and_it_passes_the_self_test(tmp_path, monkeypatch):
@@ -53,6 +40,7 @@ def test_a_healthy_step_never_waits_for_the_gpu(train):
     assert train(ON_GPU, strict).succeeds().report["warnings"] == []
 
 
+@pytest.mark.whole_gpu
 def test_a_real_out_of_memory_splits_the_batch(train, clean):
     hungry = """
         def in_forward(output):

@@ -298,6 +298,32 @@ def test_a_script_that_does_not_resume_is_stopped_before_it_overwrites(train):
     assert "--resume-arg" in job.said[-1]
 
 
+COMPILED_UPDATE = """
+    @torch.compile(backend="eager")
+    def update():
+        optimizer.step()
+    def train_on(x, y):
+        for _ in range(2):  # so that steps are not the same as backward passes
+            (nn.functional.mse_loss(model(x), y) / 2).backward()
+        update()
+        optimizer.zero_grad()
+        scheduler.step()
+        return True
+"""
+
+
+def test_a_compiled_optimizer_has_its_steps_counted_and_its_resume_proved(train, clean):
+    job = train(COMPILED_UPDATE, KILL_AT_10).succeeds()
+    report = job.report
+    assert (job.result["weights"], report["warnings"], report["checkpoint"]["step"]) == (clean, [], 16)
+    assert report["attempts"][1]["resumed_from"].endswith("epoch_1.pt")
+
+
+def test_a_script_with_a_compiled_optimizer_that_does_not_resume_is_stopped_before_it_overwrites(train):
+    job = train(SAVES["path"], COMPILED_UPDATE, KILL_AT_10, "def add_options(parser): pass\ndef load(): pass").fails()
+    assert torch.load(job.out / "latest.pt")["step"] == 8
+
+
 @pytest.mark.parametrize("loading", ["", "if os.path.exists('m.pt'): net.load_state_dict(torch.load('m.pt'))"])
 def test_a_script_with_no_way_to_resume_is_told_so_while_it_is_healthy(run, loading):
     source = f"""

@@ -266,3 +266,19 @@ def test_replicas_that_drift_apart_are_reported(train):
 def test_a_crash_in_native_code_is_placed(train):
     job = train(HELPERS, in_forward("ctypes.string_at(0)")).succeeds()
     assert (job.failures, job.attempts[0]["place"].split()[-1]) == ([("segfault", 0)], "in_forward")
+
+
+def test_an_error_is_found_behind_a_teardown_that_waits_for_the_peers(train, clean):
+    as_under_nccl = """
+        import functools
+        def after_step():
+            if step == 10 and last_rank() and once():
+                dist.ProcessGroup.shutdown = functools.partial(time.sleep, 600)
+                try:
+                    raise ConnectionError("the data server has gone")
+                finally:
+                    dist.destroy_process_group()
+    """
+    job = train(as_under_nccl, ranks=2, flags=QUICK).succeeds()
+    assert "rank 1 raised ConnectionError: the data server has gone" in job.attempts[0]["summary"]
+    assert job.result["weights"] == clean

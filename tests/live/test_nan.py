@@ -99,3 +99,32 @@ def test_a_grad_scaler_that_skips_every_step_is_caught(train):
     )
     assert job.succeeds().failures == [("non_finite", 0)]
     assert job.says("50 NaN losses in a row, and no update")
+
+
+# As on a GPU, a loss has not arrived when the probe first looks.
+LATE_LOSS = """
+    def ready(self):
+        asked = hasattr(self, "asked")
+        self.asked = True
+        return asked
+    (Late,) = {module.Late for name, module in list(sys.modules.items()) if name.endswith(".late")}
+    Late.ready = ready
+"""
+
+
+def test_a_late_nan_loss_explains_the_device_assert_that_follows(train):
+    asserts = """
+        def in_forward(output):
+            if net.body[0].weight.isnan().any():
+                raise RuntimeError("CUDA error: device-side assert triggered")
+            return output * float("nan") if step == 9 and once() else output
+    """
+    assert train(LATE_LOSS, asserts).succeeds().failures == [("non_finite", 0)]
+
+
+def test_a_late_nan_loss_in_the_very_last_step_is_no_success(train, clean):
+    last = """
+        def in_forward(output): return output * float("nan") if step == 15 and once() else output
+        def save(): pass
+    """
+    assert train(LATE_LOSS, last).succeeds().result["weights"] == clean

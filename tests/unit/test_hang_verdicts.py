@@ -1,12 +1,13 @@
 """The design's table of hangs, on made-up stacks and an injected clock."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from healrun.probe.training import collectives
-from healrun_policies import Cause, Diagnosis, Failure, History
-from healrun_policies.diagnosis.hangs import Fetch, RankView, StallTimer, judge
+from healrun_policies import Cause, Diagnosis, Error, Failure, History
+from healrun_policies.diagnosis.hangs import Fetch, RankView, StallTimer, explain_timeout, judge
 from healrun_policies.diagnosis.stragglers import Interval, find_straggler
 from healrun_policies.model.stacks import Frame
 from ladders import Story, failure
@@ -147,3 +148,42 @@ def test_the_parts_of_a_finished_batch_of_sends_are_not_pending(monkeypatch):
     assert collectives.pending({"nccl:0": [1, 1]}, certain_hang=True) == []
     whole.update(state="started", retired=False)
     assert [each["operation"] for each in collectives.pending({"nccl:0": [1, 0]}, True)] == ["coalesced"]
+
+
+def test_a_stuck_receive_is_seen_although_its_number_is_below_the_last_collectives():
+    views = [RankView(rank, (MAIN,), groups={"nccl:0": [12, 500]}) for rank in range(2)]
+    assert verdict(views) == (Cause.HANG, None)
+
+
+@pytest.mark.parametrize(
+    "reached, rank",
+    [([7, 6, 7], 1), ([7], 0), ([7, 7, 7], None), ([6, 6, 7], None), ([5, 6, 7], None), ([None, 6, 7], None)],
+)
+def test_of_ranks_that_all_wait_the_one_whose_gpu_alone_is_behind_is_named(reached, rank):
+    views = [replace(WAITER, rank=n, passes_reached=passes) for n, passes in enumerate(reached)]
+    assert verdict(views) == (Cause.HANG, rank)
+
+
+def test_an_error_behind_a_teardown_is_the_cause_only_once_every_rank_waits():
+    failed = RankView(1, (MAIN,), error=Error(("torch.OutOfMemoryError: CUDA out of memory.",)))
+    assert verdict([WAITER, failed], 59) == "wait"
+    assert verdict([WAITER, failed], steps=0) == (Cause.DEVICE_OOM, 1)
+    assert verdict([RankView(0, (MAIN,)), failed], 9000) == "warn"
+    assert explain_timeout([failed], 5).cause == Cause.DEVICE_OOM
+
+
+@pytest.mark.parametrize(
+    "release, given, size",
+    [
+        ("2.4.1", {}, None),
+        ("2.9.0+cu128", {}, "2000"),
+        ("2.9.0", {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0"}, "0"),
+        ("2.9.0", {"TORCH_FR_BUFFER_SIZE": "0"}, None),
+        ("2.11.0", {}, None),
+    ],
+)
+def test_the_flight_recorder_is_turned_on_where_torch_leaves_it_off(monkeypatch, release, given, size):
+    environ = dict(given)
+    monkeypatch.setattr(collectives, "os", SimpleNamespace(environ=environ))
+    collectives._set_defaults_of_old_torch(SimpleNamespace(__version__=release))
+    assert environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") == size
