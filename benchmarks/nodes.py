@@ -19,21 +19,23 @@ import msgspec  # noqa: F401 - imported once here, as is torch, rather than in e
 import torch.distributed.elastic.rendezvous.c10d_rendezvous_backend  # noqa: F401
 
 from healrun.cluster import link, mailbox, roles, wire
-from healrun.gpus import host
-from healrun.job import build
-from healrun.job.leader import run_job
-from healrun.node import agent
-from healrun.node.attempt import Attempt
-from healrun.node.requests import AttemptStatus
+from healrun.job import build_attempt, parts
+from healrun.job.build import run_job
+from healrun.ranks.group import RankGroup
+from healrun.ranks.probed_process import ProbedProcess
 from healrun.settings import Rendezvous, Settings
-from healrun_policies import Cause, Evidence, Exit
+from healrun.watchers.watcher import Watcher
+from healrun_policies import Exit
 
 RANKS = 8  # on each node
 FAILURES = 3
+LOST_PEER = "Traceback (most recent call last):\nRuntimeError: gloo: Connection reset by peer\n"
 context = multiprocessing.get_context("fork")
 
 
 class Shared:
+    """These are the numbers that the nodes and the measuring process share."""
+
     def __init__(self, count):
         self.calls, self.attempt = context.RawArray("q", count), context.RawArray("q", count)
         self.began_at = context.RawArray("d", count)
@@ -42,6 +44,8 @@ class Shared:
 
 def simulate(number, count, port, shared):
     class CountedStore:
+        """This store counts the calls that its node makes."""
+
         def __init__(self, *args):
             self._store = mailbox.open_store(*args)
 
@@ -49,31 +53,45 @@ def simulate(number, count, port, shared):
             shared.calls[number] += 1
             return getattr(self._store, name)
 
-    class SimulatedAttempt(Attempt):
-        def watch(self, outdated):
-            self._launch.start = lambda error_files: None
-            shared.began_at[number], shared.attempt[number] = time.monotonic(), self._state.attempt
-            super().watch(outdated)
+    is_last = number == count - 1
 
-        def _tick(self):
-            return 0.01 if number == count - 1 else super()._tick()  # a real rank's exit would wake the loop
+    class SimulatedRanks(RankGroup):
+        """At each failure the last node's first rank is killed, and every other rank loses its peer."""
 
-        def _look(self):
-            if shared.fail_attempt.value == self._state.attempt and number == count - 1:
-                return AttemptStatus(True, Cause.KILLED, conclusive=True)
-            return AttemptStatus(ended=self._state.attempt > FAILURES)
+        @property
+        def codes(self):
+            if self.spec.attempt > FAILURES:
+                return [0] * RANKS
+            return [-9 if is_last and shared.fail_attempt.value == self.spec.attempt else None] * RANKS
 
-        def finish(self, why):
-            """The last node's first rank was killed, and every other rank has lost its peer."""
-            first, failed = self._probes.first_rank, self._state.attempt <= FAILURES
-            echo = "Traceback (most recent call last):\nRuntimeError: gloo: Connection reset by peer\n"
-            exits = [Exit(first + slot, int(failed), time.monotonic(), output=echo) for slot in range(RANKS)]
-            if failed and number == count - 1:
+        @property
+        def completed(self):
+            return self.spec.attempt > FAILURES
+
+        def start(self):
+            self.probes.processes.append(
+                ProbedProcess(0, None, rank=self.probes.first_rank, steps_before=10, gone_at=0)
+            )
+            shared.began_at[number] = time.monotonic()
+            shared.attempt[number] = self.spec.attempt
+
+        def exits(self):
+            first = self.probes.first_rank
+            code = 0 if self.completed else 1
+            exits = [Exit(first + slot, code, time.monotonic(), output=LOST_PEER) for slot in range(RANKS)]
+            if code and is_last:
                 exits[0] = Exit(first, -9, time.monotonic())
-            self._evidence, self.finished = Evidence(tuple(exits), step=10, trained=True), True
-            self.completed = not failed
+            return tuple(exits)
 
-    def open_link(loop, rendezvous, name, on_message):
+        def stop(self, passed_on):
+            pass
+
+    class Waker(Watcher):
+        """This stands for all watchers of ranks. On the last node it wakes the loop, as a real rank's exit would."""
+
+        seconds_between_polls = 0.01 if is_last else Watcher.seconds_between_polls
+
+    def open_link(loop, rendezvous, name, on_event):
         ours, theirs = socket.socketpair()
 
         def serve():
@@ -81,15 +99,18 @@ def simulate(number, count, port, shared):
             theirs.shutdown(socket.SHUT_RDWR)
 
         threading.Thread(target=serve, daemon=True).start()
-        return wire.Wire(loop, ours, on_message)
+        return wire.Wire(loop, ours, on_event)
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     link.open_store = roles.open_store = CountedStore
-    wire.open_link, agent.Attempt = open_link, SimulatedAttempt
-    build.Processes, host.Monitor = mock.Mock(), lambda: mock.Mock(fresh=list, latest=list)
+    wire.open_link = open_link
+    build_attempt.RankGroup = SimulatedRanks
+    build_attempt.AttemptBuilder._watchers = lambda self, context, *_: [Waker(context)]
+    parts.Processes = mock.Mock()
+    parts.Monitor = lambda loop: mock.Mock(fresh=list, latest=list)
     rendezvous = Rendezvous("c10d", "127.0.0.1", port, "bench", (count, count), number, is_host=number == 0, silence=60)
     with mock.patch("healrun_policies.model.policy.BACK_OFF", (0.0,) * FAILURES):
-        os._exit(run_job(build.Node(Settings(("true",), (), "python", RANKS, rendezvous=rendezvous)), ["healrun"]))
+        os._exit(run_job(Settings(("true",), (), "python", RANKS, rendezvous=rendezvous), ["healrun"]))
 
 
 def measure(count):

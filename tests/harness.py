@@ -89,6 +89,14 @@ def write(path, *sources):
     return path
 
 
+def plug_in(folder, name, source):
+    """Installs a policy into a folder, and returns the environment in which healrun finds it."""
+    write(folder / f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1")
+    write(folder / f"{name}-1.dist-info/entry_points.txt", f"[healrun.policies]\n{name} = {name}:policy")
+    write(folder / f"{name}.py", source)
+    return {"PYTHONPATH": str(folder)}
+
+
 def default_signals():
     for number in signal.SIGINT, signal.SIGHUP, signal.SIGTSTP:
         signal.signal(number, signal.SIG_DFL)

@@ -37,7 +37,7 @@ def timed_write(*args, **kwargs):
 torch.serialization._save = timed_write
 for _ in range(5):
     # As between real saves: the last one has been checked, and a virtual machine has given its freed pages back.
-    # Pages that it still holds are three times as fast to write to, and only a launcher that keeps no spare has any.
+    # Pages that it still holds are three times as fast to write to, and only a launcher that keeps no backup has any.
     time.sleep(10)
     began = time.perf_counter()
     torch.save(state, "big.pt")

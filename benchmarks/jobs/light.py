@@ -4,7 +4,8 @@ import os
 import time
 
 from _healrun_probe.protocol.counters import Counter
-from _healrun_probe.runtime import counters, ranks
+from _healrun_probe.runtime import ranks
+from _healrun_probe.runtime.counters import counters
 
 ranks.announce(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 with open("steps.log", "a", buffering=1) as log:

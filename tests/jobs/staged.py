@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -27,6 +28,15 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def wait_for_standbys():
+    def this_attempt():
+        (journal,) = Path().glob(".healrun/*/journal-*")
+        return journal.read_text().rpartition('"event": "attempt"')[2]
+
+    while f'"ready": {os.environ["LOCAL_WORLD_SIZE"]}' not in this_attempt():
+        time.sleep(0.05)
+
+
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
@@ -48,6 +58,8 @@ def after_step(step):
     if RANK == 0:
         with open("steps.log", "a") as log:
             print(step, file=log)
+    if step == setting("OOM_FROM", -1) and once("standbys"):
+        wait_for_standbys()
     if step == setting("KILL_AT") and setting("WORLD_SIZE", 1) - 1 == RANK and once("kill"):
         die()
 

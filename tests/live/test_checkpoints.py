@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness import KILL_AT_10
+from harness import KILL_AT_10, plug_in
 
 TORN_AT_EPOCH_2 = """
     whole_state = state
@@ -411,3 +411,46 @@ def test_spares_stay_few_and_a_failed_job_leaves_its_last_good_checkpoint_in_pla
     job = train(many, flags="--max-restarts 0").fails()
     assert torch.load(job.out / "latest.pt")["step"] == 14
     assert job.says("last good checkpoint: out/latest.pt (step 14)")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "from omegaconf import OmegaConf\nconfig = OmegaConf.create({'lr': 0.05, 'data': '???'})",
+        """
+        class Secretive(dict):
+            def items(self):
+                raise RuntimeError("not to be looked into")
+            def __reduce__(self):
+                return dict, ()
+        config = Secretive()
+        """,
+    ],
+    ids=["OmegaConf", "any object"],
+)
+def test_a_saved_object_that_raises_when_it_is_looked_into_ends_no_protection(train, clean, config):
+    dies_in_a_save = """
+        def save():
+            fuse = DiesWhenSaved() if epoch == 2 and once() else None
+            torch.save({"config": config, **state(), "fuse": fuse}, OUT / "last.pt")
+        def load():
+            return torch.load(args.resume, weights_only=False) if args.resume else None
+    """
+    job = train(config, dies_in_a_save).succeeds()
+    assert (job.result["weights"], job.steps.count(8), job.steps.count(9)) == (clean, 1, 2)
+    assert job.says("resuming from out/last.pt (step 8, checked)")
+
+
+def test_a_checkpoint_that_cannot_be_read_is_not_trained_over(train, tmp_path):
+    failing_disk = """
+        import errno
+        from healrun.checkpoints import checker, storage
+        def read(path):
+            raise OSError(errno.EIO, "Input/output error")
+        storage.read = read
+        checker.Checker.__init__.__defaults__ = ((0.1,),)
+        policy = lambda *_: ()
+    """
+    job = train(KILL_AT_10, env=plug_in(tmp_path / "site", "failing_disk", failing_disk)).fails()
+    assert job.says("out/epoch_1.pt cannot be read (Input/output error), and there is no other checkpoint")
+    assert (job.steps[-1], sorted(path.name for path in job.out.glob("*.pt"))) == (10, ["epoch_0.pt", "epoch_1.pt"])

@@ -21,6 +21,8 @@ def framework(start, tmp_path):
     def framework(name, ranks=1, **shared):
         def run(folder, launch="", **faults):
             env = {**ENV, **{key: str(value) for key, value in {**shared, **faults}.items()}}
+            if "OOM_FROM" in faults:  # the script waits for its standby before it runs out of memory
+                env["HEALRUN_NO_STANDBY"] = "0"
             words = f"{launch or f'--nproc-per-node {ranks}'} {TRAIN.with_name(f'with_{name}.py')}"
             return start(words, tmp_path / folder, env=env)
 
@@ -32,6 +34,7 @@ def framework(start, tmp_path):
             assert job.result == (calm.result if exact else pytest.approx(calm.result, rel=1e-6)), job.console
             assert job.steps.count(back_to) == 1 and job.attempts[-1]["resumed_from"], job.console
             assert not job.says("not exact"), job.console
+            assert job.attempts[-1]["from_standby"] == ("OOM_FROM" in faults), job.console
             return job
 
         healed.run = run

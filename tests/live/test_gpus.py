@@ -134,6 +134,21 @@ def test_throttling_gets_a_warning_and_an_applications_xid_gets_nothing(train, g
     assert len(train(MY_GPU, waits, env=gpus(1, "throttle 0 32")).succeeds().attempts) == 1
 
 
+def test_a_signal_does_not_wait_for_a_self_test(train, gpus, tmp_path):
+    python = f"""#!/bin/sh
+        case "$CUDA_VISIBLE_DEVICES" in
+            {uuid(0)}) touch testing; exec sleep 600;;
+            *) exec {sys.executable} "$@";;
+        esac
+    """
+    write(tmp_path / "python", python).chmod(0o755)
+    fails = "def after_step(): raise RuntimeError('CUDA error: unspecified launch failure')"
+    job = train(MY_GPU, fails, env={**gpus(2), "PYTHON_EXEC": str(tmp_path / "python")}).wait_for_files("testing")
+    job.process.terminate()
+    job.process.wait(60)  # a third of what the self-test may take
+    assert job.exits(143).processes() == []
+
+
 def test_a_failed_self_test_is_proof(train, gpus, tmp_path):
     python = f"""#!/bin/sh
         case "$CUDA_VISIBLE_DEVICES" in

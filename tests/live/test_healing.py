@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import HEALRUN, KILL_AT_10, ROOT, SPAWNER, TRAIN, free_port, write
+from harness import HEALRUN, KILL_AT_10, ROOT, SPAWNER, TRAIN, free_port, plug_in, write
 
 SPARE_HEAD = """
     class Net(Net):
@@ -174,13 +174,6 @@ def test_a_block_checkpointed_twice_becomes_non_reentrant(train, clean):
     assert (job.result["weights"], job.remedies) == (clean, [["non_reentrant_checkpointing", "restart"]])
 
 
-def plug_in(folder, name, source):
-    write(folder / f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1")
-    write(folder / f"{name}-1.dist-info/entry_points.txt", f"[healrun.policies]\n{name} = {name}:policy")
-    write(folder / f"{name}.py", source)
-    return {"PYTHONPATH": str(folder)}
-
-
 def test_the_example_policy_cures_its_failure_beside_a_broken_one(run, tmp_path):
     plug_in(tmp_path / "site", "broken", "import not_installed")
     env = plug_in(tmp_path / "site", "hub_offline", (ROOT / "examples/policy_plugin/hub_offline.py").read_text())
@@ -206,11 +199,52 @@ def test_an_altering_remedy_pins_the_checkpoint_and_is_repeated_at_the_end(train
     ]
 
 
-def test_a_fault_in_the_probe_is_reported_once_and_spares_the_training(train, clean):
-    job = train(
-        "import _healrun_probe.checkpoints.saves as hook; hook.Contents = None", expects="saves._begin"
-    ).succeeds()
-    assert job.result["weights"] == clean
+def test_a_plug_in_can_turn_a_switch_off_as_well_as_on(run, tmp_path):
+    policy = """
+        from healrun_policies import Grade, Remedy
+        def policy(diagnosis, plan, history):
+            yield Remedy("switch", Grade.EXACT, "other switches", options={"amp": "False", "safe": "True", "bare": ""})
+    """
+    source = """
+        import argparse, os
+        parser = argparse.ArgumentParser()
+        for name in "amp", "safe", "bare":
+            parser.add_argument(f"--{name}", action="store_true")
+        print(vars(parser.parse_args()), flush=True)
+        os._exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+    """
+    job = run(source, args="--amp", env=plug_in(tmp_path / "site", "switch", policy)).succeeds()
+    assert "{'amp': False, 'safe': True, 'bare': True}" in job.console
+
+
+def test_an_error_that_has_the_id_of_an_earlier_failed_load_is_not_put_down_to_that_file(run, tmp_path):
+    (tmp_path / "cache.pt").write_bytes(b"PK\x03\x04 cut short")
+    source = """
+        import gc, torch
+        try:
+            torch.load("cache.pt")
+        except Exception as error:
+            kind, address = type(error), id(error)
+        gc.collect()
+        errors = [kind("something else") for _ in range(100_000)]
+        raise next(error for error in errors if id(error) == address)
+    """
+    job = run(source).fails()
+    assert job.failures == [("user_error", 0)]
+    assert "something else" in job.attempts[0]["summary"]
+
+
+def test_a_fault_in_the_probe_is_reported_once_and_costs_only_the_saves_that_meet_it(train, clean):
+    faulty = """
+        import _healrun_probe.checkpoints.saves as hook
+        real = hook.Contents
+        hook.Contents = lambda *args: 1 / 0 if epoch in (0, 1) else real(*args)
+        def after_step():
+            if step == 14 and once():
+                die()
+    """
+    job = train(faulty, expects="saves._begin").succeeds()
+    assert (job.result["weights"], job.attempts[1]["resumed_from"]) == (clean, str(job.out / "epoch_2.pt"))
     assert sum("the probe's hook saves._begin failed" in line for line in job.said) == 1
 
 
@@ -251,7 +285,7 @@ def test_a_killed_loader_worker_is_named_whatever_its_rank_then_raises(train):
 
 
 RAISING_HANDLER = """
-        import ctypes, functools, signal, _healrun_probe.runtime.errors as hook
+        import ctypes, functools, signal, _healrun_probe.runtime.events as events
         def handler(*_):
             raise RuntimeError("DataLoader worker (pid 9) is killed by signal: Killed.")
         signal.signal(signal.SIGALRM, handler)
@@ -261,7 +295,7 @@ RAISING_HANDLER = """
 def test_a_signal_handler_that_raises_while_an_error_is_reported_does_not_swallow_the_traceback(run):
     source = """
         first = [True]
-        hook.error_details.append(lambda chain: first and first.pop() and signal.raise_signal(signal.SIGALRM) or {})
+        events.error_details.subscribe(lambda *_: first and first.pop() and signal.raise_signal(signal.SIGALRM))
         raise EOFError("the first error")
     """
     job = run(RAISING_HANDLER + source, "--max-restarts 0").fails()

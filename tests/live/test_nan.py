@@ -107,8 +107,8 @@ LATE_LOSS = """
         asked = hasattr(self, "asked")
         self.asked = True
         return asked
-    (Late,) = {module.Late for name, module in list(sys.modules.items()) if name.endswith(".late")}
-    Late.ready = ready
+    from _healrun_probe.training.async_read import AsyncRead
+    AsyncRead.ready = ready
 """
 
 

@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from harness import ACCUMULATES, HEALRUN, KILL_AT_10, TORCHRUN, TRAIN, free_port, wait_for, write
+from harness import ACCUMULATES, HEALRUN, KILL_AT_10, TORCHRUN, TRAIN, free_port, plug_in, wait_for, write
 
 SHOW = """
     import json, os
@@ -59,6 +59,11 @@ class Nodes:
 @pytest.fixture
 def nodes(start, tmp_path):
     return Nodes(start, tmp_path)
+
+
+def rank_of(job):
+    (rank,) = [process for process in psutil.Process(job.process.pid).children() if str(TRAIN) in process.cmdline()]
+    return rank
 
 
 def all_succeed(jobs):
@@ -311,7 +316,47 @@ def test_a_bad_gpu_is_replaced_on_its_own_node_only(nodes, gpus, tmp_path, clean
     job = all_succeed(jobs)
     assert (job.failures, job.result["weights"]) == ([("gpu_fault", 1)], clean)
     assert (tmp_path / "saw-0").read_text() == "0,1"
-    assert (tmp_path / "saw-1").read_text().count(",") == 0
+    assert (tmp_path / "saw-1").read_text() == "GPU-00000001-0000-0000-0000-000000000000"
+
+
+def test_strict_notices_an_edit_on_another_nodes_own_disk(nodes, tmp_path):
+    imports = "sys.path.insert(0, '.')\nimport helper"
+    for name in "ab":
+        write(tmp_path / name / "changes.py", HELD_AT_10, imports)
+        write(tmp_path / name / "helper.py", "RATE = 1")
+    first, second = (nodes.add(flags="--strict", folder=tmp_path / name) for name in "ab")
+    second.wait_for_files("held-1")
+    write(tmp_path / "b" / "helper.py", "RATE = 2")
+    rank_of(second).kill()
+    assert first.fails().says("helper.py changed since the job began")
+    second.fails()
+
+
+def test_no_survivor_is_stopped_before_those_of_every_node_have_been_inspected(nodes, tmp_path):
+    # The plug-in is loaded into each supervisor. The slow node's look ends long after the others'.
+    looks = """
+        import os, pathlib, time, psutil
+        from healrun.watchers.batch_check import BatchCheck
+        def inspect(self, diagnosis):
+            time.sleep(3 * int(os.environ["SLOW"]))
+            pids = [int(path.read_text()) for path in pathlib.Path().glob("pid-[01]")]
+            alive = [psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" for pid in pids]
+            pathlib.Path(f"alive-{self.probes.first_rank}").write_text(str(alive))
+            return diagnosis
+        BatchCheck.inspect = inspect
+        policy = lambda *_: ()
+    """
+    env = plug_in(tmp_path / "site", "looks", looks)
+    fails = """
+        def after_step():
+            if step == 6 and once(rank):
+                Path(f"pid-{rank}").write_text(str(os.getpid()))
+                dist.barrier()
+                die() if last_rank() else time.sleep(600)
+    """
+    write(tmp_path / "changes.py", fails)
+    all_succeed([nodes.add("3", args="--batch-size 4", env={**env, "SLOW": slow}) for slow in "010"])
+    assert [(tmp_path / f"alive-{rank}").read_text() for rank in (0, 1)] == ["[True, True]"] * 2
 
 
 def test_a_signal_to_one_node_gives_every_rank_its_grace_and_the_rest_go_on(nodes, tmp_path):

@@ -80,6 +80,46 @@ def test_files_that_changed_since_the_start_are_named(train, tmp_path, flags, co
     assert job.says("config.yaml, helper.py") and not job.says("state.json changed") and not job.says(", state.json")
 
 
+def test_each_edit_of_the_same_file_is_warned_of(train, tmp_path):
+    write(tmp_path / "helper.py", "")
+    edited = """
+        import subprocess
+        sys.path.insert(0, ".")
+        import helper
+        def after_step():
+            if step in (6, 10) and once(step):
+                subprocess.run(f"echo pass >> helper.py", shell=True)
+                die()
+    """
+    job = train(edited).succeeds()
+    assert sum(line.endswith("changed since the job began: helper.py") for line in job.said) == 2
+
+
+@pytest.mark.parametrize("when", ["before its import", "after its import"])
+def test_strict_notices_a_module_that_was_edited_before_the_first_step(train, tmp_path, when):
+    write(tmp_path / "helper.py", "RATE = 1")
+    waits = """
+        Path("ready").touch()
+        while not Path("edited").exists():
+            time.sleep(0.02)
+    """
+    imports = "sys.path.insert(0, '.')\nimport helper"
+    job = train(*((waits, imports) if when == "before its import" else (imports, waits)), KILL_AT_10, flags="--strict")
+    job.wait_for_files("ready")
+    write(tmp_path / "helper.py", "RATE = 2")
+    (tmp_path / "edited").touch()
+    assert job.fails().says("helper.py changed since the job began")
+
+
+def test_strict_lets_the_job_write_code_of_its_own(train, clean):
+    generates = """
+        Path("generated.py").write_text(f"PID = {os.getpid()}")
+        sys.path.insert(0, ".")
+        import generated
+    """
+    assert train(generates, KILL_AT_10, flags="--strict").succeeds().result["weights"] == clean
+
+
 def test_torch_compile_sees_no_difference_and_steps_are_still_counted(train, tmp_path):
     compiled = """
         graphs = []

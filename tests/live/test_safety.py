@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import HEALRUN, wait_for, write
+from healrun.probe.protocol.messages import HookFault, encode
 from healrun.system.cleanup import remove_shared_memory
 
 NOBODY = 65534
@@ -50,8 +51,8 @@ def test_another_user_can_neither_read_the_record_nor_speak_on_the_channel(start
 
     def speak(words):
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line, contextlib.suppress(ConnectionError):
-            line.connect("\0" + json.loads((open_folder / "plan").read_text())["channel"])
-            line.send(json.dumps({"kind": "fault", "hook": words, "error": ""}).encode())
+            line.connect("\0" + json.loads((open_folder / "plan").read_text())["late"]["channel"])
+            line.send(encode(HookFault(hook=words, error="")))
 
     with as_another_user():
         speak("a stranger")
@@ -68,12 +69,12 @@ def test_a_probe_does_not_speak_to_another_user_who_has_taken_the_channels_name(
     from healrun.probe.runtime import channel
 
     name = f"healrun-test-{os.getpid()}"
-    monkeypatch.setitem(channel.PLAN, "channel", name)
+    monkeypatch.setattr(channel.PLAN, "_plan", {"at_import": {"slot": 0}, "late": {"channel": name}})
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as squatter:
         with as_another_user():
             squatter.bind(f"\0{name}")
             squatter.listen()
-        channel.send("error", chain=["private"])
+        channel.send(HookFault(hook="private", error=""))
         with squatter.accept()[0] as line:
             assert line.recv(1000) == b""
 

@@ -6,7 +6,7 @@ import os
 import psutil
 import pytest
 
-from harness import wait_for, write
+from harness import PATIENCE, wait_for, write
 
 pytestmark = pytest.mark.usefixtures("with_standbys")
 
@@ -30,13 +30,13 @@ WITNESS = """
         "stack": [frame.name for frame in traceback.extract_stack()], "files": sorted(os.listdir("/proc/self/fd"))[:3],
         "threads": sorted({os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}),
         "nice": os.nice(0), "oom": open("/proc/self/oom_score_adj").read(), "leads": os.getsid(0) == os.getpid(),
-        "finders": [str(finder) for finder in sys.meta_path if "Guard" in str(finder)],
         "seeds": [random.random(), torch.initial_seed()],
     }
-    Path(f"seen-{os.environ['TORCHELASTIC_RESTART_COUNT']}-{os.environ['RANK']}").write_text(json.dumps(seen))
     def fail():
         die()
     def after_step():
+        seen["finders"] = [getattr(finder, "__name__", type(finder).__name__) for finder in sys.meta_path]
+        Path(f"seen-{os.environ['TORCHELASTIC_RESTART_COUNT']}-{os.environ['RANK']}").write_text(json.dumps(seen))
         if step == 6 and not Path("go").exists():
             while not Path("go").exists():
                 time.sleep(0.02)
@@ -161,14 +161,40 @@ def test_standbys_are_the_first_thing_given_up_for_memory(held):
     assert job.succeeds().failures == []
 
 
-@pytest.mark.parametrize("flags", ["--no-standby", "--max-restarts 0"])
-def test_there_is_no_standby_where_none_is_wanted(train, flags):
-    counts = """
+@pytest.mark.parametrize("flags, wanted", [("", True), ("--no-standby", False), ("--max-restarts 0", False)])
+def test_there_is_a_standby_only_where_one_is_wanted(train, flags, wanted):
+    counts = f"""
+        import psutil
+        def has_standby():
+            return sum(__file__ in process.cmdline() for process in psutil.Process().parent().children()) > 1
         def after_step():
-            if step == 2:
-                time.sleep(3)
-                import psutil
-                family = psutil.Process().parent().children()
-                assert sum(__file__ in process.cmdline() for process in family) == 1
+            deadline = time.monotonic() + {PATIENCE if wanted else 3}
+            while step == 2 and not has_standby() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            assert step != 2 or has_standby() == {wanted}
     """
-    train(counts, flags=flags).succeeds()
+    assert train(counts, flags=flags).succeeds().failures == []
+
+
+def test_a_library_that_parses_arguments_as_it_is_imported_still_gets_the_plans_values(held, tmp_path):
+    parses = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--resume", default="")
+        RESUME = parser.parse_known_args()[0].resume
+    """
+    write(tmp_path / "site-packages" / "parses.py", parses)
+    job = held("import parses\nPath('resume').write_text(parses.RESUME)")
+    standbys(job)
+    assert go(job).attempts[1]["from_standby"] == 1
+    assert (tmp_path / "resume").read_text() == str(job.out / "epoch_0.pt")
+
+
+def test_a_tool_that_a_library_starts_in_a_standby_runs_as_anywhere(held, tmp_path):
+    starts_a_tool = """
+    import subprocess
+    code = subprocess.call([sys.executable, "-c", "import argparse; argparse.ArgumentParser().parse_args()"])
+    open("codes", "a").write(str(code))
+    """
+    standbys(held(library=LIBRARY + starts_a_tool))
+    assert (tmp_path / "codes").read_text() == "00"

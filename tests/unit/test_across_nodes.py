@@ -8,9 +8,8 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from healrun.checkpoints import sharing
-from healrun.checkpoints.catalog import Catalog, File
-from healrun.checkpoints.tracker import Checkpoints
+from healrun.checkpoints.model import File, State
+from healrun.checkpoints.sharing import Sharing
 from healrun.cli import flags
 from healrun.cli.rendezvous import for_nodes, within_srun
 from healrun.cli.submit import submit
@@ -18,7 +17,7 @@ from healrun.cluster import wire
 from healrun.cluster.lease import Lease
 from healrun.cluster.mailbox import FollowerMailbox, LeaderMailbox
 from healrun.cluster.node_info import NodeInfo, conflict
-from healrun.node.requests import JobState
+from healrun.node.state import JobState
 from healrun.slurm import commands, sbatch
 from healrun.slurm.allocation import Allocation, end_of
 from healrun.system.errors import UsageError
@@ -38,8 +37,9 @@ from healrun_policies.planning.nodes import (
     spread,
 )
 from ladders import Story, failure
+from trackers import new_tracker
 
-ECHO = Error(("RuntimeError: gloo: Connection reset by peer",))
+PEER_LOST = Error(("RuntimeError: gloo: Connection reset by peer",))
 A, B, C = (Assignment(name, name, 2) for name in "abc")
 ACCUMULATES = Script((Option("--accum", "accum", "int", 1),), {"batch_size": 8})
 
@@ -49,13 +49,13 @@ def said(node, rank, *exits, finding=None, found_at=None):
 
 
 def test_a_victim_that_spoke_first_on_another_node_is_not_blamed():
-    found = diagnose_job([said("a", 0, Exit(0, 1, 1.0, ECHO)), said("b", 1, Exit(1, -9, 1.2))], [])
+    found = diagnose_job([said("a", 0, Exit(0, 1, 1.0, PEER_LOST)), said("b", 1, Exit(1, -9, 1.2))], [])
     assert (found.cause, found.rank, found.facts["node"]) == ("killed", 1, "b")
 
 
 def test_the_culprits_node_may_know_more_than_its_exit_shows():
     oom = Diagnosis(Cause.HOST_OOM, 1, "the kernel was out of memory")
-    nodes_evidence = [said("a", 0, Exit(0, 1, 1.0, ECHO)), said("b", 1, Exit(1, -9, 1.0), finding=oom)]
+    nodes_evidence = [said("a", 0, Exit(0, 1, 1.0, PEER_LOST)), said("b", 1, Exit(1, -9, 1.0), finding=oom)]
     assert diagnose_job(nodes_evidence, []).cause == "host_oom"
 
 
@@ -75,7 +75,7 @@ def test_nan_began_on_the_node_that_had_it_a_step_sooner(steps, rank):
 
 @pytest.mark.parametrize("loss, cause", [((True,), "killed"), ((False,), "network"), ((True, "SIGTERM"), "preempted")])
 def test_a_lost_node_outranks_the_complaints_of_the_rest(loss, cause):
-    found = diagnose_job([said("a", 0, Exit(0, 1, 1.0, ECHO))], [LostNode("b", 1, *loss)])
+    found = diagnose_job([said("a", 0, Exit(0, 1, 1.0, PEER_LOST))], [LostNode("b", 1, *loss)])
     assert (found.cause, found.rank) == (cause, 1)
 
 
@@ -84,7 +84,7 @@ def test_success_needs_every_node():
     assert diagnose_job([said("a", 0, Exit(0, 0)), said("b", 1, Exit(1, 3))], []).rank == 1
 
 
-def seat(offers, nodes=(1, 2), before=(A, B), plan=None, script=ACCUMULATES, strict=False, grow=False):
+def placed(offers, nodes=(1, 2), before=(A, B), plan=None, script=ACCUMULATES, strict=False, grow=False):
     return place(before, offers, nodes, plan or Plan(4), script, History(), Limits(strict=strict), grow)
 
 
@@ -93,25 +93,25 @@ def names(placement):
 
 
 def test_a_spare_comes_before_shrinking_and_shrinking_stays_within_min():
-    assert (seat([A, C]).assignments, names(seat([A, C]))) == ((A, C), ["replace_node"])
-    assert (seat([A]).assignments, names(seat([A]))) == ((A,), ["fewer_ranks", "keep_global_batch"])
-    assert "needs 2 nodes" in seat([A], nodes=(2, 2))
+    assert (placed([A, C]).assignments, names(placed([A, C]))) == ((A, C), ["replace_node"])
+    assert (placed([A]).assignments, names(placed([A]))) == ((A,), ["fewer_ranks", "keep_global_batch"])
+    assert "needs 2 nodes" in placed([A], nodes=(2, 2))
 
 
 def test_shards_do_not_shrink_and_strict_keeps_the_global_batch():
-    assert "shards" in seat([A], script=Script(facts={"sharded": True}))
-    assert seat([A], script=Script()).remedies[0].grade == Grade.ALTERING
-    assert "--strict" in seat([A], script=Script(), strict=True)
+    assert "shards" in placed([A], script=Script(facts={"sharded": True}))
+    assert placed([A], script=Script()).remedies[0].grade == Grade.ALTERING
+    assert "--strict" in placed([A], script=Script(), strict=True)
 
 
-def test_a_newcomer_is_seated_only_when_the_job_is_to_grow():
-    assert seat([A, B, C], nodes=(1, 3)).assignments == (A, B)
-    assert seat([A, B, C], nodes=(1, 3), grow=True).assignments == (A, B, C)
+def test_a_newcomer_gets_ranks_only_when_the_job_is_to_grow():
+    assert placed([A, B, C], nodes=(1, 3)).assignments == (A, B)
+    assert placed([A, B, C], nodes=(1, 3), grow=True).assignments == (A, B, C)
 
 
 def test_growing_back_takes_the_shrink_out_of_force():
-    shrunk = Plan(4).apply(seat([A], script=Script()).remedies)
-    (back,) = seat([A, B], before=(A,), plan=shrunk, script=Script(), grow=True).remedies
+    shrunk = Plan(4).apply(placed([A], script=Script()).remedies)
+    (back,) = placed([A, B], before=(A,), plan=shrunk, script=Script(), grow=True).remedies
     assert (back.grade, shrunk.apply([back]).world_size, shrunk.apply([back]).has("fewer_ranks")) == (
         "equivalent",
         4,
@@ -171,15 +171,15 @@ def test_preemption_is_resumed_only_while_the_job_saves():
     assert {story.after(failure("preempted"), progress=True) for _ in range(50)} == {"resume"}
 
 
-def test_the_standing_of_a_job_survives_the_wire():
+def test_the_state_of_a_job_survives_the_wire():
     story = Story()
-    exits = (Exit(1, -11, 2.5, ECHO, "caf\udce9", (Frame("a.py", 1, "f"),)),)
+    exits = (Exit(1, -11, 2.5, PEER_LOST, "caf\udce9", (Frame("a.py", 1, "f"),)),)
     story.after(failure("unused_parameters", evidence=Evidence(exits), options=ACCUMULATES.options))
     state = JobState("job", 2, story.plan, story.history, ACCUMULATES, (A, B), {"a": story.plan.remedies})
     assert wire.read(json.loads(wire.write(state)), JobState) == state
 
 
-def test_a_node_that_dies_in_mid_letter_holds_up_no_other():
+def test_a_node_that_dies_in_mid_message_holds_up_no_other():
     from torch.distributed import HashStore
 
     store = HashStore()
@@ -189,42 +189,46 @@ def test_a_node_that_dies_in_mid_letter_holds_up_no_other():
     assert (leader.messages(0), leader.messages(1)) == (["hello"], [])
 
 
-def catalog_with(*files, sealed=False):
-    catalog = Catalog()
-    for step, rank, content_id in files:
-        saved = catalog.set_at(step, 1)
-        saved.world_size, saved.sealed = 2, sealed
-        catalog.add(saved, File(f"/out/{step}/rank{rank}.pt", rank, frozenset({"weights"}), content_id, checked=True))
-    return catalog
+class Node:
+    """This is one node's catalog, with files given as step, rank and content id."""
+
+    def __init__(self, name, *files):
+        tracker = new_tracker(shared=True)
+        self.catalog = tracker.catalog
+        self.sharing = Sharing(tracker, name)
+        for step, rank, content_id in files:
+            state = State.GOOD if content_id else State.WRITING
+            file = File(f"/out/{step}/rank{rank}.pt", rank, frozenset({"weights"}), state, content_id=content_id)
+            self.catalog.add(self.catalog.checkpoint_at(step, 1, world_size=2), file)
+
+    def hears_from(self, other):
+        self.sharing.absorb([other.sharing.own()])
 
 
 @pytest.mark.parametrize("last, best", [([], 4), ([(8, 1, None)], 4), ([(8, 1, "9-b")], 8)])
 def test_a_checkpoint_is_good_only_with_every_nodes_part(last, best):
-    ours, theirs = catalog_with((4, 0, "9-a"), (8, 0, "9-c")), catalog_with((4, 1, "9-d"), *last)
-    sharing.absorb(ours, sharing.NodeCheckpoints("b", sharing.export(theirs, "b")))
-    assert ours.good()[0].step == best
-    assert {file.rank for file in ours.files()} == {0}
+    ours = Node("a", (4, 0, "9-a"), (8, 0, "9-c"))
+    ours.hears_from(Node("b", (4, 1, "9-d"), *last))
+    assert ours.catalog.best_step == best
+    assert {file.rank for file in ours.catalog.files()} == {0}
 
 
 def test_a_save_that_lacks_a_lost_nodes_part_is_not_taken_for_whole():
-    old, step_8 = range(1, 8), [(8, 0, "9-a")]
-    ours = catalog_with(*((step, 0, "9-a") for step in old), *step_8)
-    lost = catalog_with(*((step, 1, "9-b") for step in old))
+    old = range(1, 8)
+    ours = Node("a", *((step, 0, "9-a") for step in old), (8, 0, "9-a"))
     for step in old:  # as it told of them at the time
-        sharing.absorb(ours, sharing.NodeCheckpoints("lost", sharing.export(catalog_with((step, 1, "9-b")), "lost")))
-    checkpoints = Checkpoints("a", lambda call: call(), lambda *_, **__: None, print, alone=False)
-    checkpoints.catalog.sets = ours.sets
-    checkpoints.absorb(
-        [checkpoints.holding(), sharing.NodeCheckpoints("heir", sharing.export(lost, "heir"))], complete=True
-    )
-    assert checkpoints.best_step == 7
-    assert [file.owner for file in checkpoints.catalog.good()[0].files] == ["heir", ""]
+        ours.hears_from(Node("lost", (step, 1, "9-b")))
+    new_owner = Node("new", *((step, 1, "9-b") for step in old))
+    ours.sharing.absorb_all([ours.sharing.own(), new_owner.sharing.own()])
+    assert ours.catalog.best_step == 7
+    assert [file.owner for file in ours.catalog.best().files] == ["new", ""]
 
 
 def test_a_torn_copy_on_one_nodes_disk_is_not_made_good_by_anothers():
-    ours, theirs = catalog_with((4, 0, "9-a"), sealed=True), catalog_with((4, 0, None))
-    sharing.absorb(ours, sharing.NodeCheckpoints("b", sharing.export(theirs, "b")))
-    assert ours.good() == []
+    ours = Node("a", (4, 0, "9-a"))
+    ours.catalog.seal(1, before=5)
+    ours.hears_from(Node("b", (4, 0, None)))
+    assert ours.catalog.good() == []
 
 
 @pytest.mark.parametrize(
@@ -282,8 +286,8 @@ def test_srun_supplies_what_the_command_leaves_open():
     ],
 )
 def test_only_a_cancelled_job_has_no_next_allocation(fields, requeue):
-    fate = end_of(commands.parse_job(f"JobId=7 JobName=a Reason=TimeLimit Restarts=9\n   {fields}\n"), restarts=1)
-    assert (fate.wants_requeue or fate.requeued) == requeue
+    end = end_of(commands.parse_job(f"JobId=7 JobName=a Reason=TimeLimit Restarts=9\n   {fields}\n"), restarts=1)
+    assert (end.wants_requeue or end.requeued) == requeue
 
 
 @pytest.mark.parametrize(
@@ -334,7 +338,7 @@ def test_a_node_is_excluded_only_if_enough_of_its_kind_remain(monkeypatch):
         answers = {"sinfo": nodes, "scontrol": "JobId=7\n NumNodes=2 Partition=all BatchFlag=1"}
         monkeypatch.setattr(commands, "call", lambda command, *_: answers[command])
         allocation = Allocation({"SLURM_JOB_ID": "7"}, 30)
-        allocation.fate()
+        allocation.refresh()
         return allocation.can_exclude("a")
 
     assert excludable("a gpu:h100:8 ib\nb gpu:h100:8 ib\nc gpu:h100:8 ib")

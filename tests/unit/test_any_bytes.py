@@ -14,18 +14,23 @@ from hypothesis import strategies as st
 
 from harness import ROOT
 from healrun.checkpoints.formats import flaw_in, flaw_in_sidecar, holds_optimizer
-from healrun.checkpoints.tracker import Checkpoints
+from healrun.checkpoints.model import FlawKind
 from healrun.cli import status
 from healrun.cli.explain import as_text, explain_logs
-from healrun.probe.protocol.messages import LARGEST_MESSAGE
+from healrun.probe.protocol import messages
+from healrun.probe.protocol.messages import LARGEST_MESSAGE, encode
+from healrun.ranks.open_saves import OpenSaves
 from healrun.ranks.probe_server import ProbeServer
 from healrun.record import journal, text
 from healrun.record.page import page
 from healrun.record.report import build_report
 from healrun.system.errors import UsageError
 from healrun.system.event_loop import EventLoop
-from healrun_policies import Cause, Evidence, Exit
+from healrun.watchers.checkpoint_events import CheckpointEvents
+from healrun.watchers.watcher import AttemptContext
+from healrun_policies import Cause, Evidence, Exit, History, Plan
 from healrun_policies.diagnosis.diagnose import diagnose
+from trackers import new_tracker
 
 JOURNAL = (ROOT / "tests/stored/journal-1.jsonl").read_bytes()
 LOG = b"""[rank1]: Traceback (most recent call last):
@@ -106,30 +111,43 @@ CHECKPOINTS = (
 def test_the_checkpoint_checker(folder, data, name, saved_whole):
     (folder / name).write_bytes(data)
     path = str(folder / name)
-    assert isinstance(flaw_in(path, saved_whole), str | None)
-    assert isinstance(flaw_in_sidecar(path), str | None)
+    for flaw in flaw_in(path, saved_whole), flaw_in_sidecar(path):
+        assert flaw is None or flaw.kind in (FlawKind.TORN, FlawKind.DAMAGED)  # the disk did read it
     assert holds_optimizer(path) <= (b"param_groups" in data)
+
+
+@pytest.mark.parametrize("whole, name", [(CHECKPOINTS[0], "a.pt"), (CHECKPOINTS[2], "a.safetensors")], ids=["pt", "st"])
+def test_a_checkpoint_is_good_when_it_is_whole_and_bad_wherever_it_is_cut(folder, whole, name):
+    path = folder / name
+    path.write_bytes(whole)
+    assert flaw_in(str(path), saved_whole=False) is None
+    for length in 0, *range(4, len(whole)):  # the first four bytes say what format it is
+        path.write_bytes(whole[:length])
+        assert flaw_in(str(path), saved_whole=False), length
 
 
 def test_a_zip_bomb_is_not_unpacked(tmp_path):
     with zipfile.ZipFile(tmp_path / "bomb.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a/data.pkl", bytes(100 << 20), compresslevel=1)
-    assert flaw_in(str(tmp_path / "bomb.pt"), saved_whole=False) == "is not a checkpoint"
+    assert flaw_in(str(tmp_path / "bomb.pt"), saved_whole=False).text == "is not a checkpoint"
 
 
 MESSAGES = [
-    {"kind": "hello", "slot": 0, "parent": 1},
-    {"kind": "rank", "rank": 0, "world_size": 2},
-    {"kind": "options", "options": [{"flag": "--a", "dest": "a", "kind": "int", "program": "p", "choices": ["1"]}]},
-    {"kind": "fact", "name": "workers", "value": 2},
-    {"kind": "saving", "number": 0, "path": "a.pt", "step": 4, "kinds": ["weights"], "nan": None}
-    | {"background": False, "optimizer": {"lr": 0.1}},
-    {"kind": "saved", "number": 0, "content_id": "9-0", "backup": "a.spare"},
-    {"kind": "kept", "path": "a.pt", "content_id": "9-0", "backup": "a.spare", "replaced": True},
-    {"kind": "sidecar", "path": "latest", "step": 4},
-    {"kind": "moved", "source": "a.pt", "target": "b.pt"},
-    {"kind": "step", "at": 1.0, "number": 5, "awaited": False},
-    {"kind": "error", "at": 1.0, "chain": ["ValueError: a"], "place": "a.py:1", "facts": {}, "traceback": ""},
+    json.loads(encode(message))
+    for message in (
+        messages.Hello(slot=0, parent=1),
+        messages.IsRank(rank=0, world_size=2),
+        messages.Options([messages.ScriptOption("--a", "a", "int", 1, ("1",), "", "p")]),
+        messages.Fact("workers", 2),
+        messages.Saving(0, "a.pt", 4, ["weights"], None, False, messages.OptimizerState(lr=0.1)),
+        messages.Saved(0, "9-0", "a.spare"),
+        messages.FrameworkSave("out", "out", 4, True, False, "dcp", 1, None),
+        messages.BackedUp("a.pt", "9-0", "a.spare", replaced=True),
+        messages.Sidecar("latest", 4),
+        messages.Moved("a.pt", "b.pt"),
+        messages.Step(1.0, 5, False, messages.OptimizerState()),
+        messages.Raised(1.0, messages.ErrorReport(("ValueError: a",), "", "a.py:1", {})),
+    )
 ]
 
 
@@ -141,17 +159,21 @@ def loop():
 def through_the_channel(loop, packets):
     """Returns the warnings. A message that follows all these must still be heard."""
     warnings = []
-    checkpoints = Checkpoints("node", loop.call_soon, lambda *_, **__: None, warnings.append)
-    probes = ProbeServer(loop, lambda peer, message: checkpoints.on_message(peer, message, probes), warnings.append)
+    tracker = new_tracker(loop.call_soon)
+    probes = ProbeServer(loop, warnings.append)
+    context = AttemptContext(probes, Plan(1), History(), True, warnings.append)
+    probes.listeners.append(CheckpointEvents(context, tracker, OpenSaves()).on_message)
     with contextlib.closing(probes), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
         line.connect(f"\0{probes.address}")
-        for packet in (*packets, b'{"kind": "fact", "name": "last", "value": 1}'):
+        for packet in (*packets, encode(messages.Fact("last", 1))):
             line.send(packet)
             probes.drain()
-        assert loop.run_until(lambda: not checkpoints.checker.busy, 60, tick=0.001)
-        checkpoints.good()
+        assert loop.run_until(lambda: not tracker.checker.busy, 60, tick=0.001)
+        tracker.catalog.good()
         assert probes.script().facts["last"] == 1
-        diagnose(Evidence(tuple(Exit(p.best_rank, 1, p.error_at, p.fatal_error) for p in probes.peers), probes.steps))
+        diagnose(
+            Evidence(tuple(Exit(p.best_rank, 1, p.error_at, p.fatal_error) for p in probes.processes), probes.steps)
+        )
     return warnings
 
 
@@ -167,7 +189,7 @@ def test_the_probes_channel(loop, folder, packets):
 
 def test_a_message_above_the_limit_is_refused_with_a_word(loop):
     def of_size(size):
-        return b'{"kind": "fact", "name": "big", "value": 1}'.rjust(size)
+        return encode(messages.Fact("big", 1)).rjust(size)
 
     assert through_the_channel(loop, [of_size(LARGEST_MESSAGE), *(json.dumps(m).encode() for m in MESSAGES)]) == []
     assert "larger than 128 KiB" in through_the_channel(loop, [of_size(LARGEST_MESSAGE + 1)])[0]

@@ -7,7 +7,6 @@ A crash comes at any file operation or message, the probe's own too. The disk ma
 import collections
 import contextlib
 import io
-import json
 import os
 import shutil
 import socket
@@ -22,12 +21,20 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from healrun.checkpoints import checker, storage
-from healrun.checkpoints.tracker import Checkpoints
+from healrun.checkpoints.restore import Restorer
 from healrun.probe.checkpoints import backups, saves, sidecars
 from healrun.probe.protocol.counters import Counter
-from healrun.probe.runtime import channel, counters, hooks, plan
-from healrun.ranks.decoding import parse
-from healrun.ranks.probe_server import ProbedProcess
+from healrun.probe.protocol.messages import OptimizerState, Step, encode
+from healrun.probe.runtime import channel, events, hooks
+from healrun.probe.runtime.counters import counters
+from healrun.probe.runtime.plan import PLAN
+from healrun.ranks.decoding import decode
+from healrun.ranks.open_saves import OpenSaves
+from healrun.ranks.probed_process import ProbedProcess
+from healrun.watchers.checkpoint_events import CheckpointEvents
+from healrun.watchers.watcher import AttemptContext
+from healrun_policies import History, Plan
+from trackers import new_tracker
 
 
 class Crash(BaseException):
@@ -36,15 +43,18 @@ class Crash(BaseException):
 
 class Job:
     def __init__(self, folder, links):
-        self.folder, self.last_good, self.step = folder, 0, 0
-        self.mail, self.checks = collections.deque(), collections.deque()
-        self.checkpoints = Checkpoints("node", lambda call: call(), lambda *_, **__: None, lambda warning: None)
-        self.checkpoints.job = "job"
-        self._links, self._fuse, self._peer = (
-            links,
-            None,
-            ProbedProcess(1, socket.socket.__new__(socket.socket), rank=0),
-        )
+        self.folder = folder
+        self.last_good = 0
+        self.step = 0
+        self.mail = collections.deque()
+        self.checks = collections.deque()
+        self.tracker = new_tracker()
+        self.restorer = Restorer(self.tracker, write=lambda *_, **__: None, warn=lambda warning: None)
+        context = AttemptContext(SimpleNamespace(steps=0), Plan(1), History(), True, lambda warning: None)
+        self._events = CheckpointEvents(context, self.tracker, OpenSaves())
+        self._process = ProbedProcess(1, socket.socket.__new__(socket.socket), rank=0)
+        self._links = links
+        self._fuse = None
         self._thread = threading.current_thread()
         self._begin_attempt()
 
@@ -57,7 +67,7 @@ class Job:
         self._fuse = crash_after
         try:
             with self._in_the_rank():
-                channel.send("step", number=counters.counts[Counter.STEPS], awaited=False)
+                channel.send(Step(0.0, counters.counts[Counter.STEPS], False, OptimizerState()))
                 getattr(self, action[0])(*action[1:])
         except Crash:
             self.recover()
@@ -121,13 +131,13 @@ class Job:
 
     @contextlib.contextmanager
     def _in_the_rank(self):
-        def send(kind, **fields):
+        def send(message):
             self._burn()
-            self.mail.append(json.dumps({"kind": kind, "at": 0.0, **fields}).encode())
+            self.mail.append(encode(message))
 
         link = os.link if self._links else mock.Mock(side_effect=PermissionError)
-        events = "open", "os.rename", "os.remove", "os.link", "os.chmod"
-        burning = {event: [self._burn, *HOOKS.get(event, ()), self._burn] for event in events}
+        audited = "open", "os.rename", "os.remove", "os.link", "os.chmod"
+        burning = {event: [self._burn, *HOOKS.get(event, ()), self._burn] for event in audited}
         with (
             mock.patch.object(channel, "send", send),
             mock.patch.object(os, "link", link),
@@ -146,27 +156,29 @@ class Job:
                 if self.checks and (turn % 2 or not self.mail):
                     self.checks.popleft()()
                 elif self.mail:
-                    self.checkpoints.on_message(self._peer, parse(self.mail.popleft()), None)
+                    self._events.on_message(self._process, decode(self.mail.popleft()))
             if turns == ALL:
-                self.checkpoints.end_attempt(finished=False)
+                self.tracker.end_attempt("job", failed=True)
                 while self.checks:
                     self.checks.popleft()()
 
     def recover(self):
         self.catch_up(ALL)
-        chosen = self.checkpoints.restore()
+        chosen = self.restorer.restore("job")
         self.step = step_in(chosen.path) if chosen else 0
         assert self.step >= self.last_good
         self.last_good = self.step
         self._begin_attempt()
 
     def _begin_attempt(self):
-        self.checkpoints.begin_attempt(self.checkpoints.attempt + 1)
-        self.checkpoints.base_step, counters.counts[Counter.STEPS] = self.step, 0
-        for state in backups._watched, backups._busy, saves._waiting, sidecars._opened, sidecars._saved:
-            state.clear()
-        plan.PLAN.update(self.checkpoints.for_probe(), job="job")
-        backups._watch_those_of_the_plan()
+        self.tracker.begin_attempt(self.tracker.attempt + 1)
+        self.tracker.base_step = self.step
+        counters.counts[Counter.STEPS] = 0
+        for module in backups, saves, sidecars:
+            module._state = module._State()
+        for saved in self.tracker.catalog.checkpoints:
+            for name in (name for file in saved.sound_files for name in file.names):
+                backups.watch(name)
 
 
 def step_in(path):
@@ -179,7 +191,8 @@ def step_in(path):
 
 def backups_hooks():
     """They are in force only while the script acts."""
-    backups.install()
+    with mock.patch.object(events, "plan_ready"):
+        backups.install()
     installed = dict(hooks._on_audit)
     hooks._on_audit.clear()
     return installed
@@ -217,7 +230,7 @@ rooms = st.sampled_from([1 << 40, 0])
 @given(st.lists(st.tuples(actions, crashes, st.integers(0, 8)), max_size=10), st.booleans(), rooms)
 def test_no_order_of_saves_renames_and_crashes_loses_the_last_good_checkpoint(story, links, room):
     free = mock.patch.object(storage, "free_space", lambda path: room)
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(plan.PLAN), free:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(PLAN.at_import, job="job"), free:
         job = Job(Path(folder).resolve(), links)
         for action, crash_after, turns in [(("save", "last.pt"), None, 0), *story]:
             job.act(action, crash_after)

@@ -8,18 +8,20 @@ import torch
 
 from healrun.checkpoints import storage
 from healrun.checkpoints.backups import Backups
-from healrun.checkpoints.catalog import Catalog, File
+from healrun.checkpoints.catalog import Catalog
 from healrun.checkpoints.formats import flaw_in
+from healrun.checkpoints.model import TORN, File, Flaw, FlawKind, State
 from healrun.probe.checkpoints.contents import Contents
 from healrun.probe.training import weights
-from healrun.watchers.resume_check import losses
+from healrun.watchers.resume_check import changed_learning_rate
 
 FULL = ("weights", "optimizer")
 
 
-def save(catalog, step, path, kinds=FULL, rank=0, size=9, **fields):
-    file = File(path, rank, frozenset(kinds), **{"content_id": f"{size}-{path}@{step}", "checked": True, **fields})
-    catalog.add(catalog.set_at(step, attempt=1), file)
+def save(catalog, step, path, kinds=FULL, rank=0, size=9, state=State.GOOD, **fields):
+    content_id = None if state is State.WRITING else f"{size}-{path}@{step}"
+    file = File(path, rank, frozenset(kinds), state, content_id=content_id, **fields)
+    catalog.add(catalog.checkpoint_at(step, attempt=1), file)
     return file
 
 
@@ -27,7 +29,7 @@ def best(catalog):
     return catalog.good()[0].path_for() if catalog.good() else None
 
 
-def test_a_set_that_lacks_a_file_of_its_forerunners_is_passed_over():
+def test_a_checkpoint_that_lacks_a_file_of_its_forerunners_is_passed_over():
     catalog = Catalog()
     for step, names in (4, ["gen_4.pt", "disc_4.pt", "best.pt"]), (8, ["gen_8.pt"]):
         for name in names:
@@ -37,7 +39,7 @@ def test_a_set_that_lacks_a_file_of_its_forerunners_is_passed_over():
     assert best(catalog) == "gen_8.pt"
 
 
-def test_a_set_is_whole_without_a_second_copy_or_a_file_of_results():
+def test_a_checkpoint_is_whole_without_a_second_copy_or_a_file_of_results():
     catalog = Catalog()
     for step, name in (4, "ckpt_4.pt"), (4, "latest.pt"), (7, "latest.pt"):
         save(catalog, step, name)
@@ -55,12 +57,12 @@ def test_a_runs_folder_is_not_taken_for_a_steps(folder):
     assert best(catalog) == f"{folder}/model_8.pt"
 
 
-def test_a_torn_best_file_does_not_spoil_its_set_but_a_torn_shard_does():
+def test_a_torn_best_file_does_not_spoil_its_checkpoint_but_a_torn_shard_does():
     catalog = Catalog()
     save(catalog, 4, "rank0.pt")
-    save(catalog, 4, "best.pt", content_id=None)
+    save(catalog, 4, "best.pt", state=State.WRITING)
     assert best(catalog) == "rank0.pt"
-    save(catalog, 4, "rank1.pt", rank=1, content_id=None)
+    save(catalog, 4, "rank1.pt", rank=1, state=State.WRITING)
     assert best(catalog) is None
 
 
@@ -72,6 +74,21 @@ def test_each_rank_is_given_its_own_shard_and_a_steps_folder_is_given_whole():
     save(catalog, 8, "/out/step_8/model.pt", ["weights"])
     save(catalog, 8, "/out/step_8/optimizer.pt", ["optimizer"])
     assert best(catalog) == "/out/step_8"
+
+
+def test_a_checkpoint_goes_through_its_states_with_its_files():
+    catalog = Catalog()
+    file = save(catalog, 4, "last.pt", state=State.WRITING)
+    (saved,) = catalog.checkpoints
+    states = [catalog.state(saved)]
+    for change in (
+        lambda: catalog.end_save(file, "9-a", backup=None),
+        lambda: catalog.accept_file(file, stamp=(9, 1)),
+        lambda: catalog.reject(saved, Flaw(FlawKind.ROLLED_BACK, "is unwanted")),
+    ):
+        change()
+        states.append(catalog.state(saved))
+    assert states == [State.WRITING, State.UNCHECKED, State.GOOD, State.BAD]
 
 
 def test_a_file_that_never_got_its_final_name_comes_second():
@@ -93,8 +110,11 @@ def test_backups_are_bounded_and_always_include_the_last_good_one():
     catalog = Catalog()
     good = save(catalog, 1, "last.pt")
     for step in range(2, 200):
-        save(catalog, step, "last.pt", checked=False, flaw="holds NaN in x" if step % 2 else None)
-        assert good in catalog.needs_backup() and len(catalog.needs_backup()) <= 4
+        file = save(catalog, step, "last.pt", state=State.UNCHECKED)
+        if step % 2:
+            catalog.reject_file(file, Flaw(FlawKind.NAN, "holds NaN in x"))
+        needed = Backups(catalog, shared=False).needed()
+        assert good in needed and len(needed) <= 4
 
 
 def test_memory_of_old_checkpoints_is_bounded():
@@ -102,7 +122,7 @@ def test_memory_of_old_checkpoints_is_bounded():
     for step in range(1, 200):
         save(catalog, step, f"{step}.pt")
         catalog.forget_old()
-    assert (len(catalog.sets), best(catalog)) == (50, "199.pt")
+    assert (len(catalog.checkpoints), best(catalog)) == (50, "199.pt")
 
 
 def test_the_check_finds_each_kind_of_damage(tmp_path):
@@ -116,19 +136,20 @@ def test_the_check_finds_each_kind_of_damage(tmp_path):
         (whole[:9000] + bytes(4096) + whole[13096:], "fails its CRC check"),
     ]:
         path.write_bytes(damaged)
-        assert flaw_in(path, saved_whole=False) == flaw
+        assert flaw_in(path, saved_whole=False).text == flaw
     with contextlib.suppress(Exception):
         torch.save({"unpicklable": lambda: 0}, path)
-    assert flaw_in(path, saved_whole=False) == "was only partly saved"
+    assert flaw_in(path, saved_whole=False) == TORN
 
 
 def test_a_safetensors_file_must_be_as_long_as_its_header_says(tmp_path):
     path = tmp_path / "model.safetensors"
     safetensors.torch.save_file({"w": torch.ones(1000)}, path)
     whole = path.read_bytes()
-    for content, flaw in (whole, None), (whole[:-1], "is cut short"), (whole[:20], "has a damaged header"):
+    assert flaw_in(path, saved_whole=False) is None
+    for content, flaw in (whole[:-1], "is cut short"), (whole[:20], "has a damaged header"):
         path.write_bytes(content)
-        assert flaw_in(path, saved_whole=False) == flaw
+        assert flaw_in(path, saved_whole=False).text == flaw
 
 
 def test_files_saved_without_checksums_are_good(tmp_path):
@@ -162,9 +183,8 @@ def test_a_pointer_file_is_turned_to_the_good_checkpoint(tmp_path, ending):
 
 
 def test_a_learning_rate_that_moved_on_by_its_schedule_is_not_called_reset():
-    saved, now = {"lr": 0.1, "stateful": True}, {"number": 1, "lr": 0.01, "stateful": True}
-    assert losses(saved, now, rate_before=None, first_rate=1.0) == []
-    assert "learning rate is 1," in losses(saved, {**now, "lr": 1.0}, rate_before=None, first_rate=1.0)[0]
+    assert changed_learning_rate(saved=0.1, now=0.01, before=None, first=1.0) is None
+    assert "learning rate is 1," in changed_learning_rate(saved=0.1, now=1.0, before=None, first=1.0)
 
 
 def test_a_view_of_freed_storage_is_not_read():
@@ -185,8 +205,8 @@ def test_the_backup_of_another_nodes_file_stays_until_it_is_not_needed(tmp_path,
         lambda: save(catalog, 4, "last.pt", owner="other", backup=str(backup)),
         lambda: backups.adopt("last.pt", "9-last.pt@4", str(backup), replaced=True),
     ]
-    for on_message in news if heard_of_it_first else reversed(news):
-        on_message()
+    for take_in in news if heard_of_it_first else reversed(news):
+        take_in()
         backups.prune()
     assert backup.exists()
     for step in 8, 12:
@@ -221,7 +241,7 @@ def test_the_fallback_stays_until_all_nodes_have_trained_on_for_a_while(tmp_path
 
 def test_the_fallback_makes_room_for_the_next_save(tmp_path):
     catalog, backups, backup = with_one_backup_allowed(tmp_path)
-    save(catalog, 12, "step_12.pt", content_id=None, checked=False)
+    save(catalog, 12, "step_12.pt", state=State.WRITING)
     backups.prune()
     assert not backup.exists()
 

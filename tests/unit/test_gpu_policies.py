@@ -9,6 +9,7 @@ import pytest
 
 from harness import write
 from healrun.gpus.assignment import Gpus
+from healrun.gpus.host import Host
 from healrun.gpus.quarantine import DURATION, Quarantine
 from healrun.gpus.self_test import self_test
 from healrun_policies import History, Option, Plan
@@ -212,11 +213,10 @@ def test_when_the_whole_host_needs_a_reboot_the_lost_gpu_is_blamed_and_none_othe
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monitor = SimpleNamespace(fresh=readings.copy, latest=readings.copy)
-    monkeypatch.setattr("healrun.gpus.host.Monitor", lambda: monitor)
-    gpus = Gpus("python", print)
+    gpus = Gpus(Host(monitor, "python", print), signals=None, warn=print)
     gpus.of_rank = {0: "GPU-a", 1: "GPU-b"}
-    gpus.reconsider(failure("cuda_error", 0), Plan(2), History())
+    gpus.reconsider(failure("cuda_error", 0), Plan(2), History(), "job")
     assert gpus.host.quarantine.entries(0) == {}
     readings[1] = Reading(1, "GPU-b", lost=True)
-    assert gpus.reconsider(failure("cuda_error", 0), Plan(2), History()).rank == 1
+    assert gpus.reconsider(failure("cuda_error", 0), Plan(2), History(), "job").rank == 1
     assert list(gpus.host.quarantine.entries(0)) == ["GPU-b"]

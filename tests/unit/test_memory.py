@@ -1,19 +1,27 @@
+import contextlib
+import os
+import socket
 from dataclasses import asdict, replace
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from harness import write
 from healrun.cli import flags
+from healrun.ranks.probe_server import ProbeServer
+from healrun.ranks.probed_process import ProbedProcess
+from healrun.ranks.standbys import Standbys
 from healrun.system.cgroups import MemoryLimits
+from healrun.system.console import Console
 from healrun.system.errors import UsageError
+from healrun.system.event_loop import EventLoop
+from healrun.system.processes import Processes
 from healrun.template import Template
 from healrun.watchers.memory import MemoryWatcher
 from healrun.watchers.watcher import AttemptContext
 from healrun_policies import Cause, Evidence, Exit, Grade, History, Option, Plan
 from healrun_policies.diagnosis.diagnose import diagnose
 from healrun_policies.diagnosis.footprint import Footprint, Sample, about_to_be_killed, leak_in
-from healrun_policies.planning.decide import Limits
 from ladders import Story, failure
 
 G = 1 << 30
@@ -43,8 +51,8 @@ def host(root, files, available=60):
 
 
 def tightest(limits):
-    gauge = min(limits.gauges(), key=lambda gauge: gauge.headroom)
-    return gauge.limit // G, gauge.used // G, limits.oom_kills()
+    limit = min(limits.read(), key=lambda limit: limit.headroom)
+    return limit.limit // G, limit.used // G, limits.oom_kills()
 
 
 @pytest.mark.parametrize("files", [V2, V1_IN_A_CONTAINER])
@@ -59,13 +67,16 @@ def test_with_no_cgroup_the_host_is_the_limit(tmp_path):
 
 @pytest.fixture
 def watcher(tmp_path):
-    node = SimpleNamespace(
-        kernel_limits=host(tmp_path, V2),
-        settings=SimpleNamespace(memory_limit=None, limits=Limits()),
-        processes=SimpleNamespace(alive=lambda: [1]),
-        standbys=SimpleNamespace(pids=[], mind_memory=lambda room: False),
-    )
-    return MemoryWatcher(AttemptContext(node, SimpleNamespace(peers=[], steps=1), Plan(1), History()))
+    """It watches a job of one process, which has made a step."""
+    loop = EventLoop(on_fault=pytest.fail)
+    with contextlib.closing(ProbeServer(loop, pytest.fail)) as probes, socket.socket() as line:
+        probes.processes.append(ProbedProcess(os.getpid(), line, rank=0, steps_before=1))
+        processes = mock.create_autospec(Processes, instance=True)  # a real one would make pytest a subreaper
+        processes.alive.return_value = []
+        standbys = Standbys(loop, processes, Console(), on=False, write=pytest.fail)
+        context = AttemptContext(probes, Plan(1), History(), may_intervene=True, warn=pytest.fail)
+        yield MemoryWatcher(context, host(tmp_path, V2), processes, standbys, limit=None)
+        probes.processes.clear()
 
 
 def test_a_sigkill_is_an_oom_only_if_the_kernels_count_rose(watcher, tmp_path):

@@ -2,13 +2,18 @@
 
 import pytest
 
-from healrun.probe import board, channel, hooks, steps
+from healrun.probe.protocol.counters import Counter
+from healrun.probe.protocol.messages import HookFault
+from healrun.probe.runtime import channel
+from healrun.probe.runtime.counters import counters
+from healrun.probe.runtime.guard import guarded
+from healrun.probe.training import steps
 
 
 @pytest.fixture
 def sent(monkeypatch):
     kinds = []
-    monkeypatch.setattr(channel, "send", lambda kind, **fields: kinds.append(kind))
+    monkeypatch.setattr(channel, "send", lambda message: kinds.append(type(message)))
     return kinds
 
 
@@ -17,14 +22,14 @@ def sent(monkeypatch):
     [
         ("CUDA error: an illegal memory access was encountered", []),
         ("CUDA error: device-side assert triggered", []),
-        ("CUDA error: operation not permitted when stream is capturing", ["fault"]),
+        ("CUDA error: operation not permitted when stream is capturing", [HookFault]),
     ],
 )
 def test_an_error_that_the_scripts_kernel_left_behind_is_no_fault_of_a_hook(sent, text, reported):
     def hook():
         raise RuntimeError(text)
 
-    assert hooks.guarded(hook)() is None
+    assert guarded(hook)() is None
     assert sent == reported
 
 
@@ -32,9 +37,10 @@ def test_a_captured_update_counts_at_each_replay_and_not_in_the_capture(sent, mo
     class Anything:
         """This stands for a graph or an optimizer, which the probe refers to weakly."""
 
-    monkeypatch.setattr(board, "counts", [0] * len(board.FIELDS))
-    monkeypatch.setattr(board, "shared", True)
-    monkeypatch.setattr(steps, "optimizer_state", dict)
+    monkeypatch.setattr(counters, "counts", [0] * len(Counter))
+    monkeypatch.setattr(counters, "shared", True)
+    monkeypatch.setattr(steps, "_state", steps._State())
+    monkeypatch.setattr(steps, "_describe", lambda number, before: None)
     monkeypatch.setattr(steps, "capturing", lambda: True)
     training, inference, optimizer = Anything(), Anything(), Anything()
     steps._pre_hook(optimizer, (optimizer,), {})
@@ -44,4 +50,4 @@ def test_a_captured_update_counts_at_each_replay_and_not_in_the_capture(sent, mo
     monkeypatch.setattr(steps, "capturing", lambda: False)
     for graph in training, inference, training, training:
         steps._replay(id, graph)
-    assert board.counts[board.STEPS] == 3
+    assert counters.counts[Counter.STEPS] == 3
