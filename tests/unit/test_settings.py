@@ -26,12 +26,12 @@ def test_a_flag_outranks_a_variable_and_that_a_file(tmp_path):
     assert parsed(tmp_path, "--hang-timeout=1", HEALRUN_HANG_TIMEOUT="2")["hang_timeout"] == 1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
-    text = '# größe\r\ndisable = ["lower_batch", "skip-sample"]\r\nresume-arg = "--from {checkpoint}"\r\n'
+    text = '# größe\r\ndisable = ["lower_batch", "skip-sample"]\r\nresume-arg = "--größe {checkpoint}"\r\n'
     (tmp_path / "healrun.toml").write_bytes(text.encode(encoding))
     values = parsed(tmp_path)
-    assert (values["disable"], str(values["resume_arg"])) == (("lower_batch", "skip_sample"), "--from {checkpoint}")
+    assert (values["disable"], str(values["resume_arg"])) == (("lower_batch", "skip_sample"), "--größe {checkpoint}")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..system.errors import UsageError
 from ..system.files import read_small
+from ..system.text import encoding_of
 
 PREFIX = "HEALRUN_"
 
@@ -54,7 +55,7 @@ def _table(folder: Path) -> tuple[str, dict[str, Any]]:
             if name == "pyproject.toml":
                 break
             raise UsageError(f"cannot read {name}: {error.strerror}") from None
-        text = _decode(data)
+        text = _text_of(data)
         if name == "pyproject.toml" and "tool.healrun" not in text:  # whatever else is wrong with it is not ours
             break
         if sys.version_info >= (3, 11):
@@ -73,9 +74,6 @@ def _table(folder: Path) -> tuple[str, dict[str, Any]]:
     return "", {}
 
 
-def _decode(data: bytes) -> str:
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
+def _text_of(data: bytes) -> str:
+    text = data.decode(encoding_of(data, ["cp1252"]), "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\u00a0", " ")  # the last as pasted from a page

@@ -18,8 +18,10 @@ from healrun_policies.logs.verdict import explain
 
 from ..record.redact import Redactor
 from ..system.errors import UsageError
+from ..system.text import encoding_of
 
 _CHUNK = 1 << 16
+_START = 256
 _OVERLAP = 600  # an endless line is read in pieces, and no message may fall between two
 _LARGEST_ERROR_FILE = 1 << 20
 _LOG_NAME = re.compile(r"error\.json|.*\.(log|out|err|txt)(\.\d+)?(\.gz)?")
@@ -77,14 +79,15 @@ def _text(file: IO[bytes], path: str) -> Iterator[str]:
     if cast(io.BufferedReader, file).peek(2)[:2] == b"\x1f\x8b":
         file = cast(IO[bytes], gzip.GzipFile(fileobj=file))
     data = _read(file, _LARGEST_ERROR_FILE if path.endswith(".json") else _CHUNK)
-    decoder = codecs.getincrementaldecoder(_encoding(data))("replace")
+    decoder = codecs.getincrementaldecoder(encoding_of(data[:_START]))("replace")
     if path.endswith(".json"):  # torchrun's error file holds a traceback with its line breaks spelt out
         try:
             data = json.loads(data)["message"]["extraInfo"]["py_callstack"].encode(errors="replace")
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             data = data.replace(b"\\n", b"\n")
     while data:
-        yield decoder.decode(data).replace("\u00a0", " ")
+        # NULs are holes from a network file system, or the padding of UTF-16 that has lost its BOM.
+        yield decoder.decode(data).replace("\0", "").replace("\u00a0", " ")
         data = _read(file, _CHUNK)
 
 
@@ -94,17 +97,6 @@ def _read(file: IO[bytes], size: int) -> bytes:
         return file.read1(size) if isinstance(file, gzip.GzipFile) else file.read(size)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         return b""
-
-
-def _encoding(start: bytes) -> str:
-    if start[:4] in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    even, odd = start[0:4000:2].count(0), start[1:4000:2].count(0)
-    if max(even, odd) > len(start[:4000]) / 4 and min(even, odd) < max(even, odd) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"  # the messages are ASCII, which Latin-1, GBK and the like leave as it is
 
 
 def _whole_lines(texts: Iterator[str]) -> Iterator[str]:

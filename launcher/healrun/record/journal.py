@@ -1,6 +1,7 @@
 """The journal: one JSON object a line, only ever appended to. docs/record.md gives the format."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from typing import Any
 
 from ..probe.protocol.files import HIDDEN, PRIVATE
 from ..system.errors import UsageError
+from ..system.text import encoding_of
 from . import bounds
 from .events import Event, is_event
 from .redact import Redactor
@@ -21,6 +23,7 @@ from .report import add_event, build_report, empty_report
 FORMAT = 1
 LONGEST_LINE = 16 << 20
 SECONDS_OF_SILENCE = 90.0  # until a node is taken for dead. A network file system may show a minute-old file
+_START = 64  # bytes, from which the encoding is told
 _LONGEST_PREAMBLE = 1 << 20  # a file with no event this far in is no journal
 
 
@@ -137,11 +140,13 @@ def _began(path: Path) -> float:
 
 def read(path: Path, on_damage: Callable[[], None] = lambda: None) -> Iterator[Event]:
     """The events of a journal. Lines that are cut or damaged are passed over."""
-    found, passed_over = False, 0
+    found = False
+    passed_over = 0
     try:
         if not path.is_file():
             raise UsageError(f"{path} is not a plain file")
-        with open(path, encoding=_encoding(path), errors="replace") as file:
+        with open(path, "rb") as raw:
+            file = io.TextIOWrapper(raw, encoding_of(raw.peek()[:_START]), "replace")
             while (found or passed_over < _LONGEST_PREAMBLE) and (line := file.readline(LONGEST_LINE)):
                 passed_over += len(line)
                 if event := _parse(line, path):
@@ -163,9 +168,3 @@ def _parse(line: str, path: Path) -> Event | None:
     if "event" in event and event.get("format", FORMAT) != FORMAT:
         raise UsageError(f"{path} has format {json.dumps(event['format'])[:20]}; a newer healrun can read it")
     return event if is_event(event) else None
-
-
-def _encoding(path: Path) -> str:
-    """A journal that went through a Windows editor on its way here may have become UTF-16."""
-    with open(path, "rb") as file:
-        return "utf-16" if file.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
