@@ -37,7 +37,8 @@ class Shared:
     """These are the numbers that the nodes and the measuring process share."""
 
     def __init__(self, count):
-        self.calls, self.attempt = context.RawArray("q", count), context.RawArray("q", count)
+        self.calls = context.RawArray("q", count)
+        self.attempt = context.RawArray("q", count)
         self.began_at = context.RawArray("d", count)
         self.fail_attempt = context.RawValue("q", 0)
 
@@ -127,14 +128,17 @@ def measure(count):
             assert all(process.exitcode in (None, 0) for process in nodes[:: count - 1]), "a node failed"
             time.sleep(0.02)
 
-    seconds, calls, idle = [], [], []
+    seconds = []
+    calls = []
+    idle = []
     for attempt in range(1, FAILURES + 1):
         wait_for_attempt(attempt)
         time.sleep(2)
         before = sum(shared.calls)
         time.sleep(3)
         idle.append((sum(shared.calls) - before) / 3)
-        before, failed_at = sum(shared.calls), time.monotonic()
+        before = sum(shared.calls)
+        failed_at = time.monotonic()
         shared.fail_attempt.value = attempt
         wait_for_attempt(attempt + 1)
         seconds.append(max(shared.began_at) - failed_at)

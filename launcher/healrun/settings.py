@@ -11,6 +11,8 @@ from .template import Template
 
 @dataclass(frozen=True)
 class LogSettings:
+    """These are torchrun's options for where the ranks' output goes."""
+
     folder: str | None = None
     redirects: int | Mapping[int, int] = 0
     tee: int | Mapping[int, int] = 0
@@ -21,7 +23,7 @@ class LogSettings:
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """How the nodes of a job find each other."""
+    """This says how the nodes of a job find each other."""
 
     backend: str = "c10d"
     host: str = ""  # or a path, for a store in a file
@@ -44,6 +46,8 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class Settings:
+    """These are all of the user's choices for one job, after they have been checked."""
+
     command: tuple[str, ...]  # what starts one rank, up to and including the script
     args: tuple[str, ...]
     python: str

@@ -17,6 +17,8 @@ def substitute(text: str, values: Mapping[str, str]) -> str:
 
 @dataclass(frozen=True)
 class Template:
+    """A template is the user's form for passing a value to the script, such as `--resume {checkpoint}`."""
+
     words: tuple[str, ...]
 
     NUMBERS = ("batch", "accum", "value", "n", "")  # a template for a number has only one, so any name will do
@@ -32,7 +34,7 @@ class Template:
         return template
 
     def number_in(self, args: Sequence[str], env: Mapping[str, str]) -> int | None:
-        """The number that the user's own command gives in this template's form."""
+        """Return the number that the user's own command gives in this template's form."""
         pattern = r"[ =]".join(map(re.escape, re.split("[ =]", _PLACEHOLDER.sub("\0", str(self)).removeprefix("env:"))))
         given = " ".join([*(f"{name}={value}" for name, value in env.items()), *args])
         found = re.findall(rf"(?<!\S){pattern.replace(chr(0), '([0-9]+)', 1)}(?!\S)", given)
@@ -55,7 +57,7 @@ class Template:
         return cls(tuple(words))
 
     def fill(self, values: Mapping[str, str], options: Sequence[Option]) -> tuple[list[str], dict[str, str]]:
-        """The arguments and environment variables to add. A value stays one word, whatever it holds.
+        """Return the arguments and environment variables to add. A value stays one word, whatever it holds.
 
         NAME=VALUE in capitals could be either, so it is both, unless the script's parser would reject the word.
         """

@@ -14,4 +14,4 @@ def plural(count: int, noun: str) -> str:
 
 def ranks(numbers: list[int]) -> str:
     listed = ", ".join(map(str, numbers[:8])) + (f" and {len(numbers) - 8} more" if len(numbers) > 8 else "")
-    return f"rank{'s' * (len(numbers) > 1)} {listed}"
+    return f"ranks {listed}" if len(numbers) > 1 else f"rank {listed}"

@@ -77,7 +77,8 @@ class Checker:
         try:
             flaw, stamp = _inspect(file)
         except Exception as error:
-            flaw, stamp = Flaw(FlawKind.UNREADABLE, f"cannot be checked ({error!r})"), None
+            flaw = Flaw(FlawKind.UNREADABLE, f"cannot be checked ({error!r})")
+            stamp = None
         self._call_soon(lambda: self._record(file, flaw, stamp))
 
     def _record(self, file: File, flaw: Flaw | None, stamp: Stamp | None) -> None:

@@ -106,7 +106,8 @@ def report(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
 ) -> None:
     """Show what happened to a job: each attempt, its cause and its remedies."""
-    path, damaged = journal.find(Path.cwd(), job), list[None]()
+    path = journal.find(Path.cwd(), job)
+    damaged = list[None]()
     built = build_report(journal.read(path, on_damage=lambda: damaged.append(None)))
     if damaged:
         print(f"healrun: passed over {plural(len(damaged), 'damaged line')} of {path}", file=sys.stderr)

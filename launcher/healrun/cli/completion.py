@@ -37,4 +37,4 @@ def script(shell: str, commands: Mapping[str, Sequence[str]]) -> str:
         return "\n".join(lines) + "\n"
     cases = "\n".join(f'    {name}) choices="{" ".join(options)}" ;;' for name, options in commands.items() if options)
     text = _BASH.format(cases=cases, launch=" ".join(launch), commands=" ".join(commands))
-    return "autoload -U +X compinit bashcompinit && compinit && bashcompinit\n" * (shell == "zsh") + text
+    return f"autoload -U +X compinit bashcompinit && compinit && bashcompinit\n{text}" if shell == "zsh" else text

@@ -18,7 +18,7 @@ def suggestion(word: str, known: Collection[str], cutoff: float = 0.6) -> str | 
 
 
 def settings(env: Mapping[str, str], names: Collection[str], folder: Path) -> dict[str, tuple[list[str], str]]:
-    """By each option's name: its values as text, and where they were found."""
+    """Return each option's values as text, and where they were found."""
     return dict([*_from_file(folder, names), *_from_variables(env, names)])
 
 

@@ -58,7 +58,7 @@ def as_text(answer: dict[str, Any]) -> list[str]:
 
 
 def _files(path: str) -> list[tuple[str, int | None]]:
-    """Each with its local rank, in torchrun's layout of attempt_N/RANK/stderr.log."""
+    """Return each log file with its local rank, in torchrun's layout of attempt_N/RANK/stderr.log."""
     if not os.path.isdir(path):
         return [(path, None)]
     found = [file for file in Path(path).rglob("*") if _LOG_NAME.fullmatch(file.name) and file.is_file()]
@@ -117,5 +117,5 @@ def _whole_lines(texts: Iterator[str]) -> Iterator[str]:
 
 
 def _pieces(line: str) -> str:
-    """Joined by a carriage return, so that they keep their line's number."""
+    """Cut a long line up. The pieces are joined by a carriage return, so that they keep their line's number."""
     return "\r".join(line[start : start + LONGEST_LINE] for start in range(0, len(line), LONGEST_LINE - _OVERLAP))

@@ -22,6 +22,8 @@ TRUTH = {
 
 @dataclass(frozen=True)
 class Flag:
+    """This describes one option of the command line, and how its text becomes a value."""
+
     name: str
     read: Callable[[str], Any] | None  # None for a switch
     default: Any
@@ -207,7 +209,7 @@ HELP = Flag("help", None, False, "Show this help.", short="-h", from_env=False)
 def parse(
     words: Sequence[str], env: Mapping[str, str], legacy: bool = False, folder: Path = Path()
 ) -> tuple[dict[str, Any], list[str]]:
-    """The value of every flag, with the keys of those that were set under "given"; and the script's words."""
+    """Return the value of every flag, with the keys of those that were set under "given"; and the script's words."""
     theirs = (*TORCHRUN, *(LEGACY if legacy else ()), HELP)
     values: dict[str, Any] = {}
     rest = list(words)
@@ -256,7 +258,7 @@ def _default(flag: Flag, env: Mapping[str, str]) -> Any:
 
 
 def _look_up(word: str, theirs: Sequence[Flag]) -> tuple[Flag, str | None]:
-    """The flag that a word names, and the value attached to it.
+    """Return the flag that a word names, and the value attached to it.
 
     Only torchrun's flags can be abbreviated, so that no flag of ours ever makes an abbreviation ambiguous.
     """
@@ -277,5 +279,5 @@ def _look_up(word: str, theirs: Sequence[Flag]) -> tuple[Flag, str | None]:
 
 
 def split_launch(words: Sequence[str]) -> tuple[str, Sequence[str]]:
-    """The kind of launch, and the words that follow it. The word "run" may be left out."""
+    """Return the kind of launch, and the words that follow it. The word "run" may be left out."""
     return (words[0], words[1:]) if words and words[0] in ("run", "launch", "exec") else ("run", words)

@@ -17,7 +17,7 @@ from ..system.text import printable
 
 
 def gpus(test: bool, release: list[str], as_json: bool) -> int:
-    """Returns 1 if a self-test failed."""
+    """Return 1 if a self-test failed."""
     python = interpreter.for_ranks(None, os.environ)
     host = read_host(python, lambda warning: print(f"healrun: {warning}", file=sys.stderr))
     for uuid in [_quarantined(host, name) for name in release]:
@@ -32,7 +32,8 @@ def gpus(test: bool, release: list[str], as_json: bool) -> int:
     for uuid, result in results.items():
         if result.flaw:
             host.quarantine.add(uuid, f"its self-test {result}", "", time.time())
-    entries, flaws = host.quarantine.entries(time.time()), host.flaws(host.at_start)
+    entries = host.quarantine.entries(time.time())
+    flaws = host.flaws(host.at_start)
     rows: list[dict[str, Any]] = [
         {
             **{name: getattr(reading, name) for name in ("index", "uuid", "name", "total", "used", "temperature")},
@@ -55,7 +56,7 @@ def gpus(test: bool, release: list[str], as_json: bool) -> int:
 
 
 def _quarantined(host: Host, name: str) -> str:
-    """The GPU in quarantine that an index, or the start of a UUID, names."""
+    """Return the GPU in quarantine that an index, or the start of a UUID, names."""
     wanted = next((reading.id for reading in host.at_start if str(reading.index) == name), name)
     found = [uuid for uuid in host.quarantine.entries(time.time()) if uuid.startswith(wanted)]
     if len(found) != 1:

@@ -17,7 +17,7 @@ _PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 
 
 def within_srun(values: dict[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
-    """Fills in what the user has left open. A command that says how its nodes meet is left as it is."""
+    """Fill in what the user has left open. A command that says how its nodes meet is left as it is."""
     given = values["given"]
     if "SLURM_STEP_ID" not in env:
         return values
@@ -35,7 +35,9 @@ def within_srun(values: dict[str, Any], env: Mapping[str, str]) -> dict[str, Any
 
 
 def for_nodes(values: dict[str, Any]) -> Rendezvous | None:
-    backend, conf, nodes = values["rdzv_backend"], values["rdzv_conf"], values["nnodes"]
+    backend = values["rdzv_backend"]
+    conf = values["rdzv_conf"]
+    nodes = values["nnodes"]
     static = backend == "static" and not values["standalone"]
     node_rank = values["node_rank"] if static or "node_rank" in values["given"] else None
     if static and values["node_rank"] >= nodes[1]:
@@ -80,7 +82,8 @@ def for_ranks(values: dict[str, Any]) -> tuple[str, int | None, str]:
 
 
 def _endpoint(values: dict[str, Any]) -> tuple[str, int]:
-    backend, endpoint = values["rdzv_backend"], values["rdzv_endpoint"].strip()
+    backend = values["rdzv_backend"]
+    endpoint = values["rdzv_endpoint"].strip()
     if backend == "static" and not endpoint:
         port = values["master_port"]
         return values["master_addr"].strip("[]"), _not_zero(_PORTS[backend] if port is None else port, values)

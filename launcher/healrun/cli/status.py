@@ -25,8 +25,10 @@ _LIVE = ("running", "requeued")
 
 
 def status_of(path: Path) -> dict[str, Any]:
-    report, nodes = build_report(journal.read(path)), files.read_all(path.parent)
-    attempts, state = report["attempts"], report["outcome"]
+    report = build_report(journal.read(path))
+    nodes = files.read_all(path.parent)
+    attempts = report["attempts"]
+    state = report["outcome"]
     fresh = [node for node in nodes if node["age"] < journal.SECONDS_OF_SILENCE]
     last_sign = min([node["age"] for node in nodes] + [time.time() - path.stat().st_mtime])
     if state == "running" and last_sign > journal.SECONDS_OF_SILENCE:
@@ -48,13 +50,14 @@ def status_of(path: Path) -> dict[str, Any]:
 def all_jobs(folder: Path) -> list[dict[str, Any]]:
     jobs = []
     for record in sorted(path for path in (folder / HIDDEN).glob("*") if path.is_dir()):
-        with contextlib.suppress(UsageError, OSError):  # the folder of a job's spares holds no journal
+        with contextlib.suppress(UsageError, OSError):  # the folder of a job's backups holds no journal
             jobs.append(status_of(journal.find(folder, str(record))))
     return sorted(jobs, key=lambda job: job["started"] or 0)
 
 
 def stacks_of(path: Path) -> dict[int, list[str]]:
-    word, wanted = secrets.token_hex(8), path.with_name(files.STACKS_WANTED)
+    word = secrets.token_hex(8)
+    wanted = path.with_name(files.STACKS_WANTED)
     expected = {rank["node"] for rank in status_of(path)["ranks"]}
     if not expected:
         raise UsageError("the job has no running ranks to look at")
@@ -74,7 +77,8 @@ def stacks_of(path: Path) -> dict[int, list[str]]:
 
 
 def show(path: Path, watch: bool, stacks: dict[int, list[str]]) -> None:
-    console, status = _console(), status_of(path)
+    console = _console()
+    status = status_of(path)
     if watch and console.is_terminal:
         with contextlib.suppress(KeyboardInterrupt), Live(_page(status), console=console, auto_refresh=False) as live:
             while status["state"] in _LIVE:
@@ -120,7 +124,7 @@ def _page(status: dict[str, Any]) -> RenderableType:
         head += f", {units.plural(status['standbys'], 'standby')} ready"
     table = _table("rank", "node", "step", "steps/s", "collective", "memory", "GPU")
     for rank in status["ranks"]:
-        waiting = " (waiting)" * (0 < rank["completed"] < rank["enqueued"])
+        waiting = " (waiting)" if 0 < rank["completed"] < rank["enqueued"] else ""
         table.add_row(
             str(rank["rank"]),
             rank["node"],
@@ -130,11 +134,13 @@ def _page(status: dict[str, Any]) -> RenderableType:
             units.size(rank["memory"]),
             "" if rank["gpu"] is None else f"{rank['gpu']}: {units.size(rank['gpu_memory'] or 0)}",
         )
-    saved, lines = status["checkpoint"], []
+    saved = status["checkpoint"]
+    lines = []
     where = saved and f"{short(saved['path'])} (step {saved['step']:,}, {text.duration(saved['age'])} ago)"
     lines.append(f"last good checkpoint: {where or 'none'}")
     lines += [f"in force: {text.remedy(remedy)}" for remedy in status["remedies"]]
-    return Group(printable(head), *[table] * bool(status["ranks"]), printable("\n".join(lines)))
+    tables = [table] if status["ranks"] else []
+    return Group(printable(head), *tables, printable("\n".join(lines)))
 
 
 def _table(*columns: str) -> Table:

@@ -35,7 +35,8 @@ def submit(words: Sequence[str]) -> int:
     if "--help" in given or "-h" in given:
         print(_HELP)
         return 0
-    launch, options = list(words[len(given) + 1 :]), [word for word in given if word not in _OURS]
+    launch = list(words[len(given) + 1 :])
+    options = [word for word in given if word not in _OURS]
     folder = sbatch.value_of(options, "-D", "--chdir") or "."
     name = _check_launch(launch, folder)
     _check_gpus(options)
@@ -107,7 +108,7 @@ def _check_logs(options: Sequence[str], folder: str) -> None:
 
 
 def _healrun() -> list[str]:
-    """By its full path, since the nodes' PATH may be another."""
+    """Return healrun's command by its full path, since the nodes' PATH may be another."""
     program = os.path.join(os.path.dirname(sys.executable), "healrun")
     return [program] if os.access(program, os.X_OK) else [sys.executable, "-m", "healrun"]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Address(NamedTuple):
-    """Of the store that every node keeps open, so that any of them can lead."""
+    """This is the address of the store that every node keeps open, so that any of them can lead."""
 
     id: str
     host: str  # empty for the endpoint's host, which each node knows by a name of its own
@@ -14,7 +14,7 @@ class Address(NamedTuple):
 
 
 def is_this_machine(host: str) -> bool:
-    """By address, since a machine often does not know the name by which others call it."""
+    """Compare by address, since a machine often does not know the name by which others call it."""
     try:
         for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM):
             with socket.socket(family, kind) as probe:
@@ -27,7 +27,7 @@ def is_this_machine(host: str) -> bool:
 
 
 def own_host(endpoint: str) -> str:
-    """Our address on the interface that leads to the endpoint. Unlike a host name, it needs no resolving."""
+    """Return our address on the interface that leads to the endpoint. Unlike a host name, it needs no resolving."""
     if is_this_machine(endpoint):
         return ""
     for family, kind, _, _, address in socket.getaddrinfo(endpoint, 9, type=socket.SOCK_DGRAM):

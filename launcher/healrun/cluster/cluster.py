@@ -66,13 +66,13 @@ class Cluster:
 
     @property
     def present(self) -> dict[str, NodeInfo]:
-        """Known to the leader only. By --node-rank, and else the leader first and the rest as they came."""
+        """Return the nodes by --node-rank, or else the leader first. Only the leader knows them."""
         infos = [info for info in self._infos.values() if info.id in self._present]
         return {info.id: info for info in sorted(infos, key=lambda info: (info.node_rank is None, info.node_rank))}
 
     @property
     def regrouped(self) -> bool:
-        """Whether every node that followed the last leader is here, or lost."""
+        """Tell whether every node that followed the last leader is here, or lost."""
         return all(node in self._present or node in self.gone for node in self._expected)
 
     def is_present(self, node: str) -> bool:
@@ -119,7 +119,7 @@ class Cluster:
         return {node: wire.read(value, topic.kind) for node, value in self._published.get(topic.name, {}).items()}
 
     def set_training(self, assigned: list[str] | None) -> None:
-        """Who has ranks from now on; None between attempts."""
+        """Say which nodes have ranks from now on, or None between attempts."""
         if assigned:
             self._published.clear()
         if self._link:
@@ -186,7 +186,8 @@ class Cluster:
         node = event.get("node", "")
         match event["kind"]:
             case "address":
-                self.me = self._infos[self.me.id] = replace(self.me, host=event["host"])
+                self.me = replace(self.me, host=event["host"])
+                self._infos[self.me.id] = self.me
             case "leading":
                 self._change_leader(self.me.id)
                 self._expected = event["expected"]

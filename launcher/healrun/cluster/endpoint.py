@@ -17,8 +17,10 @@ class Unreachable(Exception):
 
 
 class Endpoint:
+    """The endpoint is the rendezvous address that the user gave. Nodes ask there which of them leads."""
+
     def __init__(self, rendezvous: Rendezvous) -> None:
-        self.stranger: str | None = None  # the --rdzv-id of a node that came here for another job
+        self.other_job: str | None = None  # the --rdzv-id of a node that came here for another job
         self._rendezvous = rendezvous
         self._prefix = f"healrun/{rendezvous.id}"
         self._store: Any = None
@@ -33,7 +35,7 @@ class Endpoint:
         return "" if self._hosting else own_host(rendezvous.host)
 
     def leader(self) -> tuple[Address, int] | None:
-        """With a count that rises for as long as it leads."""
+        """Return the leader that is named here, with a count that rises for as long as it leads."""
         try:
             self._store = self._store if self._store is not None else self._open()
             self._note_stranger()
@@ -63,7 +65,7 @@ class Endpoint:
         if self._rendezvous.backend not in ("static", "c10d"):
             return  # an etcd server is there for many jobs
         last = self._store.get(_VISITOR).decode() if self._store.check([_VISITOR]) else self._rendezvous.id
-        self.stranger = last if last != self._rendezvous.id else self.stranger
+        self.other_job = last if last != self._rendezvous.id else self.other_job
         self._store.set(_VISITOR, self._rendezvous.id)
 
     def _open(self) -> Any:

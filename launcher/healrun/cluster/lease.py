@@ -8,12 +8,14 @@ from ..probe.protocol.files import PRIVATE
 
 
 class Lease:
+    """A lease is a file on the shared disk. Only that side of a split job which takes it may go on."""
+
     def __init__(self, node: str) -> None:
         self._node = node
         self._folders: list[str] = []
 
     def sign_in(self, folder: str) -> None:
-        """Leaves this node's mark, by which the others can later tell that they share the folder with it."""
+        """Leave a file for this node, by which the others can later tell that they share the folder with it."""
         if folder not in self._folders:
             with contextlib.suppress(OSError):
                 os.makedirs(folder, PRIVATE, exist_ok=True)
@@ -39,14 +41,14 @@ class Lease:
         return False
 
     def clear(self) -> None:
-        """At the job's end. A lease stays: a firewall may have made its loser look dead, who has yet to ask."""
+        """Clear up at the job's end. A lease stays: its loser may only look dead, and have yet to ask."""
         for folder in self._folders:
             with contextlib.suppress(OSError):
-                names = [name for name in os.listdir(folder) if "." not in name]  # spares may begin like ours
+                names = [name for name in os.listdir(folder) if "." not in name]  # backups may begin like ours
                 if any(name.startswith("lease-") for name in names):
                     continue
-                for mark in (name for name in names if name.startswith("node-")):
+                for sign_in in (name for name in names if name.startswith("node-")):
                     with contextlib.suppress(OSError):
-                        os.unlink(os.path.join(folder, mark))
+                        os.unlink(os.path.join(folder, sign_in))
                 os.rmdir(folder)
                 os.rmdir(os.path.dirname(folder))

@@ -30,6 +30,8 @@ _SECONDS_BETWEEN_TRIES = 0.25
 
 
 class Link:
+    """The link keeps this node in touch with the others, as their leader or as a follower, in a process of its own."""
+
     def __init__(self, rendezvous: Rendezvous, node: str, emit: Callable[..., None]) -> None:
         self.link_state = LinkState(rendezvous, emit)
         self._node = node
@@ -38,12 +40,14 @@ class Link:
     def run(self) -> None:
         link_state = self.link_state
         gc.disable()  # collections are a quarter of torch's import
-        store, endpoint = open_store("localhost", 0, link_state.silence), Endpoint(link_state.rendezvous)
+        store = open_store("localhost", 0, link_state.silence)
+        endpoint = Endpoint(link_state.rendezvous)
         gc.freeze()
         gc.enable()
         store.set("state", "")
         me = Address(self._node, self._until_reached(endpoint.own_host), store.port)
-        mailbox, leader = LeaderMailbox(store), None
+        mailbox = LeaderMailbox(store)
+        leader = None
         link_state.emit("address", host=me.host)
         while True:
             leader = leader or self._next_in_succession(me) or self._until_reached(lambda: self._named(endpoint, me))
@@ -51,7 +55,8 @@ class Link:
                 self._passed_over.clear()
                 leader = Leading(link_state, me, store, mailbox, endpoint).run()
                 continue
-            lost, leader = leader, Following(link_state, me, leader).run()
+            lost = leader
+            leader = Following(link_state, me, leader).run()
             if not leader:
                 self._passed_over.add(lost.id)
                 link_state.emit("lost", node=lost.id, proved=is_refusal(link_state.check_port(lost)))
@@ -70,8 +75,9 @@ class Link:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _named(self, endpoint: Endpoint, me: Address) -> Address:
-        """The leader that the endpoint names. If it names none that lives, the first node to ask is it."""
-        named, since = endpoint.leader(), time.monotonic()
+        """Return the leader that the endpoint names. If it names none that lives, the first node to ask is it."""
+        named = endpoint.leader()
+        since = time.monotonic()
         while named and named[0].id != me.id:
             leader = named[0]
             problem = check_port(self.link_state.host_of(leader), leader.port)
@@ -82,7 +88,8 @@ class Link:
                 break
             time.sleep(_SECONDS_BETWEEN_TRIES)
             if (latest := endpoint.leader()) != named:  # so it lives
-                named, since = latest, time.monotonic()
+                named = latest
+                since = time.monotonic()
                 self._passed_over.clear()
         if (named and named[0].id == me.id) or endpoint.claim(named[0] if named else None, me):
             return me
@@ -99,7 +106,7 @@ class Link:
 
 
 def serve(channel: socket.socket, rendezvous: Rendezvous, node: str) -> None:
-    """Returns when the supervisor has gone, and what it last said is on its way."""
+    """Return when the supervisor has gone, and what it last said is on its way."""
     events: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def emit(kind: str, **fields: Any) -> None:

@@ -19,13 +19,15 @@ _FROM_LEADER_COUNT = "bulletins"
 
 
 def open_store(host: str, port: int, seconds: float) -> Any:
-    """With port 0, a new store that this process hosts."""
+    """Connect to a store. With port 0, open a new one that this process hosts."""
     from torch.distributed import TCPStore
 
     return TCPStore(host, port, is_master=not port, timeout=timedelta(seconds=seconds), wait_for_workers=False)
 
 
 class LeaderMailbox:
+    """This is the leader's end of its store, where it reads the followers' messages and leaves its own."""
+
     def __init__(self, store: Any) -> None:
         self._store = store
         self._messages = 0
@@ -56,6 +58,8 @@ class LeaderMailbox:
 
 
 class FollowerMailbox:
+    """This is a follower's end of the leader's store. It remembers how far it has read."""
+
     def __init__(self) -> None:
         self._read: int | None = None  # outlasts a connection, so that a new one misses nothing
 

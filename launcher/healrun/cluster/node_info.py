@@ -11,6 +11,8 @@ PROTOCOL = 2  # raise it when nodes of this release and the last could misread e
 
 @dataclass(frozen=True)
 class NodeInfo:
+    """This is what a node says of itself when it joins a job."""
+
     id: str
     name: str  # its host's, with a number if that has several nodes
     ranks: int = 1
@@ -24,7 +26,7 @@ class NodeInfo:
 
 
 def conflict(new: NodeInfo, leader: NodeInfo, present: Collection[NodeInfo], strict: bool) -> str | None:
-    """Why a node cannot join."""
+    """Return why a node cannot join."""
     if new.protocol != leader.protocol:
         return f"{new.name} and {leader.name} run releases of healrun that cannot work together"
     if new.nodes != leader.nodes:

@@ -18,23 +18,27 @@ from .mailbox import FollowerMailbox, LeaderMailbox, open_store
 
 _BEAT = 1.0
 _CHECK_PORT_AFTER = 1.5 * _BEAT
-_IDLE_POLL, _BUSY_POLL = 0.1, 0.01  # one message of an exchange is soon followed by the next
+_IDLE_POLL = 0.1
+_BUSY_POLL = 0.01  # one message of an exchange is soon followed by the next
 _BUSY_FOR = 1.0
 _SUPERVISOR_STUCK = 900.0  # long enough to copy a large checkpoint back
 
 
 class LinkState:
-    """What both roles share: the messages that wait to go, and what the supervisor has said of the job."""
+    """This holds what both roles share: the messages that wait to go, and what the supervisor has said of the job."""
 
     def __init__(self, rendezvous: Rendezvous, emit: Callable[..., None]) -> None:
-        self.rendezvous, self.emit, self.silence = rendezvous, emit, rendezvous.silence
+        self.rendezvous = rendezvous
+        self.emit = emit
+        self.silence = rendezvous.silence
         self.outbox: collections.deque[Any] = collections.deque()
         self.succession: list[Address] = []  # who is to lead after whom. Empty until the job has begun
         self.assigned: list[str] | None = None
         self.training = False
         self._wake = threading.Event()
         self._busy_until = 0.0
-        self._answered_at = self._asked_at = time.monotonic()
+        self._answered_at = time.monotonic()
+        self._asked_at = time.monotonic()
 
     def take(self, command: dict[str, Any]) -> None:
         self._answered_at = time.monotonic()
@@ -76,10 +80,11 @@ class LinkState:
 
 
 class AwakeClock:
-    """Seconds that this process has been awake. When a whole machine is paused, no other has been silent."""
+    """This clock counts only while the process is awake, so a paused machine does not take the others for silent."""
 
     def __init__(self) -> None:
-        self._seconds, self._last = 0.0, time.monotonic()
+        self._seconds = 0.0
+        self._last = time.monotonic()
 
     def read(self) -> float:
         now = time.monotonic()
@@ -89,8 +94,12 @@ class AwakeClock:
 
 
 class Following:
+    """This is the link's work while another node leads: it passes messages both ways until that leader is lost."""
+
     def __init__(self, link_state: LinkState, me: Address, leader: Address) -> None:
-        self._link_state, self._me, self._leader = link_state, me, leader
+        self._link_state = link_state
+        self._me = me
+        self._leader = leader
         self._mailbox = FollowerMailbox()
         self._over = threading.Event()
         self._heard = False
@@ -103,10 +112,12 @@ class Following:
         self._link_state.emit("following", node=self._leader.id)
         # A call to a store that has fallen silent may never return, so it is made by a thread that can be left.
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
-        clock, heard_at = AwakeClock(), 0.0
+        clock = AwakeClock()
+        heard_at = 0.0
         while not self._over.wait(0.1) and clock.read() < heard_at + self._link_state.silence:
             if self._heard:
-                self._heard, heard_at = False, clock.read()
+                self._heard = False
+                heard_at = clock.read()
         self._over.set()
         return self._successor
 
@@ -122,7 +133,8 @@ class Following:
         self._over.set()
 
     def _exchange(self) -> None:
-        link_state, sent_at = self._link_state, 0.0
+        link_state = self._link_state
+        sent_at = 0.0
         store = open_store(link_state.host_of(self._leader), self._leader.port, 3)
         while True:
             broadcasts = self._mailbox.broadcasts(store)
@@ -131,7 +143,8 @@ class Following:
             bodies = [body for broadcast in broadcasts for body in self._read(broadcast)]
             if self._successor:
                 return
-            now, sending = time.monotonic(), list(link_state.outbox)
+            now = time.monotonic()
+            sending = list(link_state.outbox)
             if sending or (now > sent_at + _BEAT and link_state.may_beat(now)):
                 self._mailbox.send(store, {"from": self._me, "bodies": sending})
                 if self._over.is_set():
@@ -156,17 +169,18 @@ class Following:
 
 
 class Leading:
+    """This is the link's work while this node leads: it passes messages on, and notices nodes that come or go."""
+
     def __init__(
         self, link_state: LinkState, me: Address, store: Any, mailbox: LeaderMailbox, endpoint: Endpoint
     ) -> None:
-        self._link_state, self._me, self._store, self._mailbox, self._endpoint = (
-            link_state,
-            me,
-            store,
-            mailbox,
-            endpoint,
-        )
-        self._clock, self._port_checker = AwakeClock(), ThreadPoolExecutor(16)
+        self._link_state = link_state
+        self._me = me
+        self._store = store
+        self._mailbox = mailbox
+        self._endpoint = endpoint
+        self._clock = AwakeClock()
+        self._port_checker = ThreadPoolExecutor(16)
         self._addresses = {address.id: address for address in link_state.succession if address.id != me.id}
         self._heard_at = dict.fromkeys(self._addresses, 0.0)  # of the nodes that are here, or are expected
         self._here: set[str] = set()
@@ -176,8 +190,10 @@ class Leading:
         self._over = False
 
     def run(self) -> Address:
-        """Until another leader turns up with a better right."""
-        link_state, published_at, state = self._link_state, 0.0, ""
+        """Lead until another leader turns up with a better right."""
+        link_state = self._link_state
+        published_at = 0.0
+        state = ""
         link_state.outbox.clear()
         link_state.training = False
         link_state.emit("leading", expected=list(self._addresses))
@@ -185,12 +201,14 @@ class Leading:
             threading.Thread(target=self._repeat, args=(lookout,), daemon=True).start()
         while not self._successor or link_state.training:
             self._successor = None
-            now, known = time.monotonic(), len(self._here)
+            now = time.monotonic()
+            known = len(self._here)
             bodies = [body for message in self._mailbox.messages(now) for body in self._read(message)]
             self._find_the_lost()
             if state != (state := "training" if link_state.training else "waiting"):
                 self._store.set("state", state)
-            sending, succession = list(link_state.outbox), self._succession()
+            sending = list(link_state.outbox)
+            succession = self._succession()
             news = (
                 {"succession": succession}
                 if succession and (succession != link_state.succession or len(self._here) > known)
@@ -198,7 +216,8 @@ class Leading:
             )
             if sending or news or len(self._here) > known or (now > published_at + _BEAT and link_state.may_beat(now)):
                 self._mailbox.publish({"time": time.monotonic(), "bodies": sending, **news}, now)
-                published_at, link_state.succession = now, succession
+                published_at = now
+                link_state.succession = succession
                 for _ in sending:
                     link_state.outbox.popleft()
             link_state.rest(bodies + sending)
@@ -230,7 +249,7 @@ class Leading:
             self._misplaced.discard(address.id)
 
     def _knows_better(self, address: Address) -> bool:
-        """Whether the node has been heard from since it could not be reached."""
+        """Tell whether the node has been heard from since it could not be reached."""
         since = self._heard_at.get(address.id, 0)
         time.sleep(2 * _BEAT)
         return self._heard_at.get(address.id, 0) > since
@@ -263,11 +282,11 @@ class Leading:
             time.sleep(2 * _BEAT if self._link_state.succession else _BEAT / 2)
 
     def _mind_the_endpoint(self) -> Address | None:
-        """Keeps this node's name there for newcomers, also at an endpoint that has been started afresh."""
+        """Keep this node's name there for newcomers, also at an endpoint that has been started afresh."""
         named = self._endpoint.leader()
-        if self._endpoint.stranger:
-            text = f"a node with --rdzv-id {self._endpoint.stranger} came to the endpoint, and this one has "
-            self._link_state.emit("trouble", topic="stranger", text=text + self._link_state.rendezvous.id)
+        if self._endpoint.other_job:
+            text = f"a node with --rdzv-id {self._endpoint.other_job} came to the endpoint, and this one has "
+            self._link_state.emit("trouble", topic="other_job", text=text + self._link_state.rendezvous.id)
         if named and named[0].id != self._me.id and not self._link_state.succession:
             if not (problem := self._link_state.check_port(named[0])):
                 return named[0]

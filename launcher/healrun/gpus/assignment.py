@@ -35,7 +35,7 @@ class Gpus:
         self._xids_before: dict[str, int] = {}
 
     def first_remedies(self, ranks: int, may_restart: bool) -> tuple[Remedy, ...]:
-        """The choice of GPUs with which this node starts."""
+        """Return the choice of GPUs with which this node starts."""
         unfit = {uuid: why for uuid, why in self.host.unfit().items() if uuid in self._given}
         reasons = "; ".join(f"{self.host.label(uuid)}: {why}" for uuid, why in unfit.items())
         remedies = avoid_at_start(self._given, list(unfit), ranks, may_restart)
@@ -48,7 +48,7 @@ class Gpus:
         return tuple(remedy for remedy in remedies if remedy.switches.devices)
 
     def room_for(self, ranks: int, plan: Plan) -> int:
-        """How many of so many ranks have a GPU under this plan. Ranks that share GPUs all do."""
+        """Return how many of so many ranks have a GPU under this plan. Ranks that share GPUs all do."""
         devices = plan.switches.devices
         return min(ranks, len(devices)) if devices and ranks <= len(self.host.given) else ranks
 
@@ -120,11 +120,12 @@ class Gpus:
         if facts.proof and not facts.host_wide and facts.gpu and facts.gpu.startswith("GPU-"):
             self.host.quarantine.add(facts.gpu, facts.proof, job, time.time())
 
-        chosen, unfit = plan.switches.devices or self._given, self.host.unfit()
+        chosen = plan.switches.devices or self._given
+        unfit = self.host.unfit()
         chosen = chosen if plan.switches.gpus_seen else [uuid for uuid in self._given if uuid in chosen]
         used = self.in_use()
-        spares = tuple(uuid for uuid in chosen if uuid not in used and uuid not in unfit)
-        evidence = replace(diagnosis.evidence, gpus=tuple(used), spare_gpus=spares)
+        spare_gpus = tuple(uuid for uuid in chosen if uuid not in used and uuid not in unfit)
+        evidence = replace(diagnosis.evidence, gpus=tuple(used), spare_gpus=spare_gpus)
         return replace(diagnosis, evidence=evidence)
 
     def _memory_is_freed(self) -> bool:

@@ -31,7 +31,7 @@ class Host:
         return visible(listed, self.by_ordinal)
 
     def flaws(self, readings: list[Reading]) -> dict[str, GpuFlaw]:
-        """What NVML has against each GPU, those with evidence of their own first."""
+        """Return what NVML has against each GPU, those with evidence of their own first."""
         before = {reading.id: reading for reading in self.at_start}
         found = [(r.id, flaw) for r in readings if (flaw := flaw_in(r, before.get(r.id, r)))]
         return dict(sorted(found, key=lambda pair: pair[1].host_wide))

@@ -20,6 +20,8 @@ DURATION = 24 * 3600
 
 @dataclass(frozen=True)
 class Entry:
+    """This says why a GPU was put in quarantine, by which job, and when."""
+
     uuid: str
     reason: str
     job: str
@@ -28,6 +30,8 @@ class Entry:
 
 
 class Quarantine:
+    """The quarantine is the list on this host's disk of the GPUs that later jobs are to avoid."""
+
     def __init__(self, warn: Callable[[str], None]) -> None:
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         self._folder = Path(state, "healrun", "quarantine", _file_name(socket.gethostname()))

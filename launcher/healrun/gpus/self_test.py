@@ -23,7 +23,7 @@ def wrong():
     generator = torch.Generator().manual_seed(0)
     a, b = (torch.randint(-1, 2, (1024, 1024), generator=generator).float() for _ in range(2))
     product = a @ b
-    for dtype in [torch.float32] + [torch.float16] * (device.type == "cuda"):
+    for dtype in [torch.float32, torch.float16] if device.type == "cuda" else [torch.float32]:
         for _ in range(20):
             if not torch.equal((a.to(device, dtype) @ b.to(device, dtype)).float().cpu(), product):
                 return f"a matrix product in {dtype} came out wrong"

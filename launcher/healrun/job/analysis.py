@@ -103,7 +103,8 @@ class FailureAnalysis:
             return has_proof, is_blamed, bool(reviews[node].evidence.gpus)
 
         node = max(reviews, key=relevance)
-        review, state = reviews[node], self._job.state
+        review = reviews[node]
+        state = self._job.state
         assignment = state.assignment_of(node)
         evidence = replace(
             diagnosis.evidence,

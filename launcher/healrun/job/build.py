@@ -121,7 +121,10 @@ def _leader(
     allocation: Allocation | None,
 ) -> tuple[Leader, MakeWatchers]:
     """Every node has a leader's objects, since any may come to lead."""
-    cluster, signals, warn, limits = core.cluster, core.signals, core.warn, settings.limits
+    cluster = core.cluster
+    signals = core.signals
+    warn = core.warn
+    limits = settings.limits
     rendezvous = settings.rendezvous or Rendezvous()
     membership = Membership(cluster, job, rendezvous, lease, signals, warn, under_slurm=allocation is not None)
     file = RequeueFile(path_for(allocation.id if allocation else "", settings, os.environ), core.journal.redact)

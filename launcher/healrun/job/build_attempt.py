@@ -48,8 +48,12 @@ class AttemptBuilder:
     output_folders: list[str] = field(default_factory=list)
 
     def build(self, order: Start) -> Attempt:
-        settings, core, machine, state = self.settings, self.core, self.machine, order.state
-        tracker, alone = self.checkpoints.tracker, core.cluster.alone
+        settings = self.settings
+        core = self.core
+        machine = self.machine
+        state = order.state
+        tracker = self.checkpoints.tracker
+        alone = core.cluster.alone
         tracker.begin_attempt(state.attempt)
         machine.gpus.before_attempt()
 
@@ -69,7 +73,8 @@ class AttemptBuilder:
         return Attempt(ranks, monitor, collector, core.cluster, state.nodes, core.loop)
 
     def _spec(self, order: Start, channel: str) -> LaunchSpec:
-        state, me = order.state, self.core.cluster.me
+        state = order.state
+        me = self.core.cluster.me
         plan = state.plan_for(me.name)
         originals = f"{self.core.journal.folder}/before-drill"
         return LaunchSpec(
@@ -89,7 +94,10 @@ class AttemptBuilder:
         self, context: AttemptContext, resume: ResumeArgs, saves: OpenSaves, nodes: list[str]
     ) -> list[Watcher]:
         """Return the watchers of this node's ranks. Of two findings at one poll, the earlier watcher's counts."""
-        settings, core, machine, tracker = self.settings, self.core, self.machine, self.checkpoints.tracker
+        settings = self.settings
+        core = self.core
+        machine = self.machine
+        tracker = self.checkpoints.tracker
         resume_check = ResumeCheck(context, resume, tracker, core.journal)
         hangs = HangWatcher(context, core.cluster, nodes, core.loop, tracker, saves, settings.hang_timeout)
         core.cluster.handle(DESCRIBE_RANKS, hangs.describe_ranks)

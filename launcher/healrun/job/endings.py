@@ -44,7 +44,8 @@ class Endings:
 
     def stop(self, reports: Reports, cut_off: AllocationEnd | None) -> None:
         """End on a signal. One node of several may leave, and the others go on."""
-        state, signals = self._job.state, reports.signals
+        state = self._job.state
+        signals = reports.signals
         interrupted = any(number == signal.SIGINT and node in state.nodes for node, number in signals.items())
         number = signal.Signals(signal.SIGINT if interrupted else next(iter(signals.values())))
         remark = f"; {cut_off.reason}, so it is not requeued" if cut_off else ""

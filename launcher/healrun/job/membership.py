@@ -73,7 +73,8 @@ class Membership:
         if self._job.state.attempt:
             self._wait(lambda: cluster.regrouped)
             return None
-        needed, most = self._needed(), self.nodes[1]
+        needed = self._needed()
+        most = self.nodes[1]
         while self._wait_to_join(lambda: len(cluster.present) >= needed, self._who_is_missing):
             self._wait(lambda: not needed <= len(cluster.present) < most, self._rendezvous.last_call)
             if len(cluster.present) >= needed or self._signals.stopped_by:
@@ -105,7 +106,8 @@ class Membership:
 
     def why_not_go_on(self) -> Stop | None:
         """Two sides of a split job must never both write checkpoints."""
-        cluster, job = self._cluster, self._job
+        cluster = self._cluster
+        job = self._job
         members = [node for node in job.state.nodes if node not in job.left]
         absent = [node for node in members if not cluster.is_present(node)]
         if not absent or (job.attempt is None and self._under_slurm):

@@ -108,7 +108,9 @@ class Placer:
         return (without, Stop(f"{culprit} is at fault: {why}")) if self._requeue.can_exclude(culprit) else None
 
     def _place_after(self, diagnosis: Diagnosis, offers: list[Assignment], plan: Plan) -> Placement | Stop:
-        job, script, newcomers = self._job, diagnosis.evidence.script, diagnosis.known.newcomers
+        job = self._job
+        script = diagnosis.evidence.script
+        newcomers = diagnosis.known.newcomers
         if newcomers:
             offers = [offer for offer in offers if offer.id in job.state.nodes or offer.id in newcomers]
         placement = self.arrange(offers, plan, script, job.history, grow=bool(newcomers))

@@ -59,7 +59,8 @@ class Planner:
         return choice
 
     def next_state(self, diagnosis: Diagnosis, choice: Choice, placement: Placement) -> JobState:
-        state, remedies = self._job.state, choice.decision.remedies
+        state = self._job.state
+        remedies = choice.decision.remedies
         return replace(
             state,
             attempt=state.attempt + 1,

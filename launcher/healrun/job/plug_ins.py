@@ -9,7 +9,7 @@ GROUP = "healrun.policies"
 
 
 def load_policies(warn: Callable[[str], None]) -> dict[str, Policy]:
-    """In the order in which they are asked."""
+    """Return the policies in the order in which they are asked."""
     policies: dict[str, Policy] = {}
     for entry in sorted(metadata.entry_points(group=GROUP), key=lambda entry: (is_built_in(entry), entry.name)):
         try:

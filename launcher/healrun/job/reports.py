@@ -59,7 +59,8 @@ class ReportCollector:
     def inspect_survivors(self) -> None:
         """No node stops a rank until `stop_ranks`, so this is where anything can still be asked of one."""
         self._cluster.set_training(None)
-        attempt, why = self._job.attempt, self._why_ended()
+        attempt = self._job.attempt
+        why = self._why_ended()
         if attempt and not attempt.all_succeeded and not why.signal:
             deadline = time.monotonic() + _SECONDS_TO_INSPECT
             self._cluster.call(
@@ -81,7 +82,8 @@ class ReportCollector:
 
     def _catch_up(self, by_node: dict[str, NodeReport]) -> None:
         """Bring every node as far as the one that is furthest on, or as the job's last allocation was."""
-        cluster, job = self._cluster, self._job
+        cluster = self._cluster
+        job = self._job
         furthest = max(by_node, key=lambda node: by_node[node].attempt)
         if by_node[furthest].attempt > job.state.attempt:
             for snapshot in cluster.call(requests.GET_SNAPSHOT, None, [furthest]).values():

@@ -40,7 +40,8 @@ class AfterAttempt:
 
     def stop_ranks(self, why: AttemptStatus) -> NodeReport:
         """Answer STOP_RANKS."""
-        job, me = self._job, self._cluster.me
+        job = self._job
+        me = self._cluster.me
         job.stop_ranks(why)
         outcome = job.attempt.outcome if job.attempt else Outcome()
         remedies = self._node_remedies()
@@ -67,7 +68,8 @@ class AfterAttempt:
         return self._reviews[state.attempt]
 
     def _node_remedies(self) -> tuple[Remedy, ...]:
-        state, me = self._job.state, self._cluster.me
+        state = self._job.state
+        me = self._cluster.me
         if self._job.attempt or "exclude_gpu" in self._limits.disabled:
             return state.node_remedies.get(me.name, ())
         return self._gpus.first_remedies(me.ranks, may_restart=not self._limits.spent(state.history))

@@ -41,7 +41,8 @@ class NodeAgent:
 
     def follow(self) -> None:
         """Do the next thing that the leader asks."""
-        cluster, signals = self._cluster, self._signals
+        cluster = self._cluster
+        signals = self._signals
         if cluster.serve(*_SERVED):
             return
         cluster.drop_request()  # it is for an attempt that is over here

@@ -37,7 +37,8 @@ class BeforeAttempt:
 
     def prepare(self, order: Preparation) -> Ready:
         """Answer PREPARE."""
-        restorer, state = self._restorer, order.state
+        restorer = self._restorer
+        state = order.state
         if order.remedies:
             if not self._cluster.leading:
                 restorer.agree(order.verdicts)

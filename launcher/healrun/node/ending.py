@@ -53,7 +53,8 @@ class NodeEnder:
         self.exit_code = ending.code
 
     def _pass_on_error_file(self) -> None:
-        diagnosis, attempt = self._job.diagnosis, self._job.attempt
+        diagnosis = self._job.diagnosis
+        attempt = self._job.attempt
         if not (diagnosis and attempt):
             return
         error_files = attempt.ranks.launch.error_files

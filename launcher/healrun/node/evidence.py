@@ -50,7 +50,8 @@ class EvidenceCollector:
 
     def collect(self, finding: Diagnosis | None, found_at: float | None) -> Outcome:
         """Call this once the ranks are gone. It waits until their last checkpoints have been checked."""
-        tracker, probes = self._tracker, self._probes
+        tracker = self._tracker
+        probes = self._probes
         exits = self._exits()
         all_exited_0 = all(code == 0 for code in self._ranks.codes)
         if all_exited_0 and self._alone:

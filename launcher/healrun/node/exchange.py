@@ -81,7 +81,8 @@ class SharingWatcher(Watcher):
 
     def _share_script(self) -> None:
         """A checkpoint outlives this node and this allocation, and so must the knowledge of how to resume from it."""
-        state, seen = self._job.state, self.probes.script()
+        state = self._job.state
+        seen = self.probes.script()
         if state.nodes[0] != self._cluster.me.id:  # the rest is the same on every node
             seen = Script(facts=kept_facts(seen))
         if state.script | seen != state.script:

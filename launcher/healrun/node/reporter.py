@@ -122,7 +122,8 @@ class JobReporter:
         self._say(*text.closing(self._journal.report))
 
     def _greet(self, state: JobState) -> None:
-        program, log_folder = self._invocation.program, self._invocation.log_folder
+        program = self._invocation.program
+        log_folder = self._invocation.log_folder
         what = os.path.basename(program) if program else plural(state.plan.ranks_asked_for, "rank")
         if not self._cluster.alone:
             what += f" on {plural(len(state.assignments), 'node')}"

@@ -17,7 +17,7 @@ _SECONDS_TO_MISS_A_WORKER = 10.0
 def exits_under(
     child: Child, first_rank: int, processes: Sequence[ProbedProcess], output: str, until: float
 ) -> list[Exit]:
-    """The exits of a child and of the ranks that it started. What came after `until` was our own doing."""
+    """Return the exits of a child and of the ranks that it started. What came after `until` was our own doing."""
     family = [process for process in processes if process.slot == child.slot]
     itself = next((process for process in reversed(family) if process.pid == child.pid), None)
     rank = itself.best_rank if itself else first_rank + child.slot

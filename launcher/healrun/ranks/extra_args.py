@@ -39,7 +39,7 @@ class ExtraArgs:
 
 
 def named_options(templates: Mapping[str, Template], args: Sequence[str], script: Script) -> dict[str, Option | None]:
-    """The options that --batch-arg and --accum-arg name, or else an adapter, with their values. None: not to be set."""
+    """Return the options that --batch-arg, --accum-arg or an adapter name. One that is None is not to be set."""
     named: dict[str, Option | None] = {}
     offer = script.known.adapter_split
     if offer and not templates and not (offer["second_choice"] and find_option(script, "accumulation")):

@@ -54,7 +54,8 @@ class Usage:
 
     def busy_since(self, before: "Usage", rank: ProbedProcess) -> bool:
         seconds = self.at - before.at
-        cpu, moved = self.cpu[rank] - before.cpu.get(rank, 0), self.bytes[rank] - before.bytes.get(rank, 0)
+        cpu = self.cpu[rank] - before.cpu.get(rank, 0)
+        moved = self.bytes[rank] - before.bytes.get(rank, 0)
         return cpu > _BUSY_CPU * seconds or moved > _BUSY_BYTES * seconds or self.moves[rank] != before.moves.get(rank)
 
 
@@ -110,7 +111,7 @@ def inspect_ranks(loop: EventLoop, probes: ProbeServer, before: Usage, certain_h
 
 
 def parse_dump(text: str, main: int | None) -> list[Stack]:
-    """The stacks in faulthandler's output, the training thread's first."""
+    """Return the stacks in faulthandler's output, the training thread's first."""
     threads = [(int(found[1], 16), _FRAME.findall(found[2])) for found in _THREAD.finditer(text)]
     threads.reverse()  # the process's first thread is printed last
     threads.sort(key=lambda thread: thread[0] != main)

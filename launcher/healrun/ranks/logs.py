@@ -21,7 +21,7 @@ _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 
 @dataclass(frozen=True)
 class Route:
-    """Where one stream of one rank goes."""
+    """This says where one stream of one rank goes."""
 
     console: bool = True
     file: str | None = None
@@ -34,6 +34,8 @@ Routes = dict[int, Route]  # by stream
 
 
 class Logs:
+    """This keeps torchrun's log folder, and says where each rank's output goes."""
+
     def __init__(self, settings: LogSettings, run_id: str) -> None:
         self._settings = settings
         self._plug_in = _load_plug_in(settings) if settings.specs not in (None, "default") else None
@@ -49,7 +51,7 @@ class Logs:
                 raise UsageError(f"cannot use --log-dir {settings.folder!r}: {error.strerror}") from None
 
     def route(self, envs: Sequence[dict[str, str]]) -> list[Routes]:
-        """The routes of each rank of one attempt. Each rank's environment gets its error file."""
+        """Return the routes of each rank of one attempt. Each rank's environment gets its error file."""
         if self._plug_in:
             return self._route_by_plug_in(envs)
         routes = []

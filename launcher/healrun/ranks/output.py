@@ -20,14 +20,15 @@ _MILLISECONDS_FOR_A_LINE = 100  # under --tee, how long half a line waits for it
 
 
 class Output:
-    """One child's standard output and error."""
+    """This carries one child's standard output and error to the console and the log files."""
 
     def __init__(self, console: Console, routes: Routes) -> None:
         # Two streams bound for the same place share a relay, which keeps them in order.
         shared = console.merged and routes[STDOUT] == routes[STDERR] == Route()
         errors = _Relay(console, STDERR, routes[STDERR])
         self._relays = [errors] if shared else [_Relay(console, STDOUT, routes[STDOUT]), errors]
-        self.stdout, self.stderr = self._relays[0].inlet, errors.inlet
+        self.stdout = self._relays[0].inlet
+        self.stderr = errors.inlet
 
     def start(self, routes: Routes) -> None:
         """Call once the child has its copy of the inlets. For a standby, the routes now name other files."""
@@ -59,11 +60,15 @@ class Output:
 
 
 class _Relay(threading.Thread):
+    """A relay is the thread that copies one stream of a child, and keeps its last bytes."""
+
     def __init__(self, console: Console, stream: int, route: Route) -> None:
         super().__init__(daemon=True)
         self.tail = b""
         self.finishing = False
-        self._console, self._stream, self._route = console, stream, route
+        self._console = console
+        self._stream = stream
+        self._route = route
         self._file: int | None = None
         self._filtered_file: int | None = None
         self._half_line = b""
@@ -72,8 +77,10 @@ class _Relay(threading.Thread):
         self.resize()
 
     def begin(self, routes: Routes) -> None:
-        self._route = route = routes[self._stream]
-        self._file, self._filtered_file = _append_to(route.file), _append_to(route.filtered_file)
+        route = routes[self._stream]
+        self._route = route
+        self._file = _append_to(route.file)
+        self._filtered_file = _append_to(route.filtered_file)
         os.close(self.inlet)
         self.resize()
         self.start()
@@ -102,7 +109,8 @@ class _Relay(threading.Thread):
         self.close()
 
     def close(self) -> None:
-        descriptors, self._outlet = (self._outlet, self._file, self._filtered_file), -1
+        descriptors = (self._outlet, self._file, self._filtered_file)
+        self._outlet = -1
         for descriptor in descriptors:
             if descriptor is not None:
                 os.close(descriptor)

@@ -21,7 +21,8 @@ class ResumeArgs:
         self.chosen = chosen
         # One that the script loaded of its own accord, it will load again from the same command.
         self.expected = chosen is not None and chosen.origin is not Origin.LOADED
-        self.template, self._script = template, script
+        self.template = template
+        self._script = script
         self._option = None if template else find_resume_option(script.options)
 
     def for_rank(self, rank: int) -> ExtraArgs:
@@ -40,7 +41,7 @@ class ResumeArgs:
 
     @property
     def advice(self) -> str:
-        """For when the script did not resume."""
+        """Return the advice for a script that did not resume."""
         if self.template:
             return f"the script ignored --resume-arg '{self.template}'; correct it"
         return f"the script ignored {self._option}; {GIVE_RESUME_ARG}" if self._option else GIVE_RESUME_ARG

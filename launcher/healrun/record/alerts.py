@@ -18,7 +18,7 @@ _MOST_WAITING = 20
 
 
 def alert_for(event: Event, report: Report) -> tuple[str, str, str] | None:
-    """The kind, title and body. They are drawn from the record, so they hold no secrets."""
+    """Return the kind, title and body. They are drawn from the record, so they hold no secrets."""
     job = f"healrun job {report['id']}"
     if event["event"] == "remedies":
         attempt = report["attempts"][-1]
@@ -28,10 +28,12 @@ def alert_for(event: Event, report: Report) -> tuple[str, str, str] | None:
     failures = [text.failure(attempt) for attempt in report["attempts"][-1:] if attempt["cause"]]
     kind = {"succeeded": "success", "failed": "failure"}.get(report["outcome"], "warning")
     body = "\n".join([*failures, *text.closing(report)]) or "it needed no help"
-    return kind, f"{job} {'was ' * (kind == 'warning')}{report['outcome']}", body
+    return kind, f"{job} {'was ' if kind == 'warning' else ''}{report['outcome']}", body
 
 
 class Alerts:
+    """This sends the user's notifications from a thread, so that a slow service cannot stall the job."""
+
     def __init__(self, urls: Sequence[str], warn: Callable[[str], None]) -> None:
         """`warn` is called from other threads. Each receiver has one, so that a slow one delays no other."""
         self._warn = warn

@@ -6,20 +6,23 @@ from typing import Any
 from .report import Report
 
 MOST_WARNINGS = 1000
-_LONGEST_WARNING, _LONGEST_TEXT = 2000, 16_000  # characters
+_LONGEST_WARNING = 2000  # characters
+_LONGEST_TEXT = 16_000
 _LARGEST_FACTS = 64_000  # as JSON. A hang's stacks grow with the number of ranks
 _ATTEMPTS_KEPT_WHOLE = 10
 _BULKY = ("samples", "shown_by", "facts")
 
 
 class Pace:
-    """For events that recur. They come at least a thirtieth of the attempt's age apart, up to `longest`."""
+    """This spaces out a recurring event, to a thirtieth of the attempt's age apart, and at most `longest`."""
 
     def __init__(self, began: float, longest: float = float("inf")) -> None:
-        self._began, self._longest, self._next = began, longest, began
+        self._began = began
+        self._longest = longest
+        self._next = began
 
     def take(self, now: float) -> bool:
-        """Whether one may be written now."""
+        """Tell whether one may be written now."""
         if now < self._next:
             return False
         self._next = now + min((now - self._began) / 30, self._longest)
@@ -33,7 +36,7 @@ def clipped(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def abridge(report: Report) -> None:
-    """For the supervisor's own copy. The journal still has what is dropped here."""
+    """Shorten the supervisor's own copy of the report. The journal still has what is dropped here."""
     for attempt in report["attempts"][:-_ATTEMPTS_KEPT_WHOLE]:
         for name in _BULKY:
             attempt.pop(name, None)

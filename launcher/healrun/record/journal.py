@@ -28,7 +28,7 @@ _LONGEST_PREAMBLE = 1 << 20  # a file with no event this far in is no journal
 
 
 class Journal:
-    """Writes events, and keeps the report that they add up to. A disk that fails costs only the file."""
+    """The journal writes events, and keeps the report that they add up to. A disk that fails costs only the file."""
 
     def __init__(self, root: Path, say: Callable[[str], None], echo: bool = False) -> None:
         self.report = empty_report()
@@ -37,7 +37,8 @@ class Journal:
         self.listeners: list[Callable[[Event], None]] = []
         self.redact = Redactor(os.environ, sys.argv)
         self._root = root
-        self._say, self._echo = say, echo
+        self._say = say
+        self._echo = echo
         self._held_back: list[str] = []
         self._file: int | None = None
         self._failed = False
@@ -75,7 +76,7 @@ class Journal:
     def _append(self, line: str) -> None:
         try:
             # After a failed write, the half line that it may have left must not spoil this one.
-            data = ("\n" * self._failed + line + "\n").encode()
+            data = (f"\n{line}\n" if self._failed else f"{line}\n").encode()
             if os.write(self._open(), data) < len(data):
                 raise OSError(0, "the disk is full")
         except OSError as error:
@@ -96,7 +97,7 @@ class Journal:
 
 
 def find(folder: Path, job: str | None) -> Path:
-    """The journal of a job, given by its id, the start of its id, or a path; else of the latest job."""
+    """Return the journal of the job with this id, start of an id or path; else that of the latest job."""
     if job and os.path.isfile(job):
         return Path(job)
     if job and os.path.isdir(job):
@@ -139,7 +140,7 @@ def _began(path: Path) -> float:
 
 
 def read(path: Path, on_damage: Callable[[], None] = lambda: None) -> Iterator[Event]:
-    """The events of a journal. Lines that are cut or damaged are passed over."""
+    """Yield the events of a journal. Lines that are cut or damaged are passed over."""
     found = False
     passed_over = 0
     try:

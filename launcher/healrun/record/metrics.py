@@ -21,11 +21,15 @@ _OF_A_RANK = {
 
 
 class _Figures(Collector):
+    """This gives Prometheus the job's current figures at each request."""
+
     def __init__(self, report: Report, status: StatusFile) -> None:
-        self._report, self._status = report, status
+        self._report = report
+        self._status = status
 
     def collect(self) -> Iterator[Metric]:
-        report, attempts = self._report, list(self._report["attempts"])
+        report = self._report
+        attempts = list(self._report["attempts"])
         yield GaugeMetricFamily("healrun_attempt", "The number of the attempt under way", len(attempts))
         yield GaugeMetricFamily("healrun_standbys", "Standbys that are ready on this node", report["standbys"])
         failures = CounterMetricFamily("healrun_failures", "Failed attempts", labels=["cause"])
@@ -47,7 +51,7 @@ class _Figures(Collector):
 
 
 def serve(host: str, port: int, report: Report, status: StatusFile) -> None:
-    """From threads of its own. Raises OSError."""
+    """Serve the metrics from threads of their own. This may raise OSError."""
     registry = CollectorRegistry()
     registry.register(_Figures(report, status))
     start_http_server(port, host, registry)

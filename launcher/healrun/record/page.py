@@ -13,7 +13,9 @@ from ..system.text import printable
 from . import text
 from .report import Report, remedies_in_force
 
-_WIDTH, _LEFT, _RIGHT = 900, 84, 10
+_WIDTH = 900
+_LEFT = 84
+_RIGHT = 10
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -40,7 +42,8 @@ def escape(value: object) -> str:
 
 
 def page(report: Report) -> str:
-    attempts, mood = report["attempts"], _mood(report["outcome"])
+    attempts = report["attempts"]
+    mood = _mood(report["outcome"])
     started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(report["started"]))
     parts = [
         f"{_HEAD}<title>healrun job {escape(report['id'])}</title>",
@@ -66,7 +69,7 @@ def page(report: Report) -> str:
 
 
 def time_lost(report: Report) -> "Counter[str]":
-    """For each failure: from its last progress until a later attempt is as far on, or fails in its turn."""
+    """Return the time from each failure's last progress until a later attempt is as far on, or fails in its turn."""
     lost: Counter[str] = Counter()
     for attempt, after in zip(report["attempts"], report["attempts"][1:], strict=False):
         if attempt["cause"] and attempt["ended"]:
@@ -76,7 +79,7 @@ def time_lost(report: Report) -> "Counter[str]":
 
 
 def _when(attempt: dict[str, Any], step: int) -> float:
-    """When the attempt reached a step, going by its samples; or its end, if it never did."""
+    """Return when the attempt reached a step, going by its samples; or its end, if it never did."""
     points = _points(attempt)
     for before, point in zip([None, *points], points, strict=False):
         if point[1] >= step:
@@ -103,7 +106,8 @@ def _scale(report: Report) -> Callable[[float], float]:
 def _timeline(report: Report, x: Callable[[float], float]) -> str:
     shapes = []
     for attempt in report["attempts"]:
-        left, right = x(attempt["started"]), x(attempt["ended"] or _last_time(report))
+        left = x(attempt["started"])
+        right = x(attempt["ended"] or _last_time(report))
         mood = "bad" if attempt["cause"] else _mood(report["outcome"])
         label = escape(f"{attempt['number']}: {attempt['cause'] or report['outcome']}")
         width = f"{max(right - left - 1, 1):.1f}"
@@ -137,7 +141,8 @@ def _attempt(attempt: dict[str, Any], report: Report) -> str:
     head, *lines = text.attempt({**attempt, "shown_by": ""})
     body = [f"<p>{escape(line.strip())}</p>" for line in lines]
     body += [f"<p>Permanent fix: {escape(r['fix'])}</p>" for r in attempt["remedy_details"] if r["fix"]]
-    body += [f"<pre>{escape(attempt['shown_by'])}</pre>"] * bool(attempt["shown_by"])
+    if attempt["shown_by"]:
+        body.append(f"<pre>{escape(attempt['shown_by'])}</pre>")
     mood = "bad" if attempt["cause"] else _mood(report["outcome"])
     return f"<section class={mood}><h3>{escape(head.capitalize())}</h3>{''.join(body)}</section>"
 

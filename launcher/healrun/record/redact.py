@@ -36,6 +36,8 @@ _WORD = re.compile(r"[A-Za-z0-9]{8,}")
 
 
 class Redactor:
+    """The redactor takes tokens and passwords out of whatever healrun stores or sends."""
+
     def __init__(self, env: Mapping[str, str], command: Sequence[str]) -> None:
         self._secrets: list[str] = []
         self._random_parts: set[str] = set()

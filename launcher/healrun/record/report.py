@@ -91,7 +91,7 @@ def _new_attempt(event: Event) -> dict[str, Any]:
 
 
 def remedies_in_force(report: Report) -> list[dict[str, Any]]:
-    """Each with the checkpoint that was pinned before it was first applied."""
+    """Return each remedy with the checkpoint that was pinned before it was first applied."""
     in_force: dict[str, dict[str, Any]] = {}
     for attempt in report["attempts"]:
         for remedy in attempt["remedy_details"]:

@@ -24,7 +24,7 @@ _STATUS = shape(time=Time, ranks=list[_RANK], stacks=dict[str, Any])  # type: ig
 
 
 class StatusFile:
-    """A thread writes it, so that it stays fresh between attempts, and a slow disk cannot stall the loop."""
+    """This keeps the file that `healrun status` reads. A thread writes it, so a slow disk cannot stall the loop."""
 
     def __init__(self, journal: Journal) -> None:
         self.ranks: list[dict[str, Any]] = []

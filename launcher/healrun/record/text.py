@@ -34,7 +34,7 @@ def remedy(details: dict[str, Any]) -> str:
 
 
 def closing(report: Report) -> list[str]:
-    """The last screen. A job that needed no help gets none."""
+    """Return the last screen. A job that needed no help gets none."""
     attempts = report["attempts"]
     lines = []
     if report["outcome"] == "failed":

@@ -19,7 +19,7 @@ _WARNING_REACH = 3600.0  # a signal that comes this close to the limit is a warn
 
 @dataclass(frozen=True)
 class AllocationEnd:
-    """Why SLURM has signalled the job."""
+    """This says why SLURM is ending the job's allocation, and whether another follows."""
 
     reason: str
     wants_requeue: bool = False
@@ -33,7 +33,7 @@ class AllocationEnd:
 
 
 def end_of(job: Mapping[str, str], restarts: int) -> AllocationEnd | None:
-    """From the fields of `scontrol show job`. None if SLURM is not ending the job."""
+    """Read the fields of `scontrol show job`. Return None if SLURM is not ending the job."""
     if int(job.get("Restarts") or 0) > restarts:
         return AllocationEnd("SLURM took its nodes back", requeued=True)
     if job.get("Reason") == "TimeLimit" or job.get("JobState") == "TIMEOUT":
@@ -49,31 +49,34 @@ class Allocation:
     """This asks SLURM about the allocation that the job runs in, and has the job requeued."""
 
     def __init__(self, env: Mapping[str, str], shutdown_timeout: float, make_call: MakeCall = call_directly) -> None:
-        self.id, self.restarts = env["SLURM_JOB_ID"], int(env.get("SLURM_RESTART_COUNT") or 0)
+        self.id = env["SLURM_JOB_ID"]
+        self.restarts = int(env.get("SLURM_RESTART_COUNT") or 0)
         if "SLURM_ARRAY_TASK_ID" in env:  # one task's own id is also the whole array's
             self.id = f"{env.get('SLURM_ARRAY_JOB_ID', self.id)}_{env['SLURM_ARRAY_TASK_ID']}"
         self._grace = shutdown_timeout
         self._make_call = make_call
         self._job: dict[str, str] = {}
-        self._watching = self._requeued = False
+        self._watching = False
+        self._requeued = False
 
     def watch(self) -> None:
-        """Only the leader asks, to spare the controller."""
+        """Start to ask SLURM about the job. Only the leader does, to keep the controller's load low."""
         if not self._watching:
             self._watching = True
             threading.Thread(target=self._keep_asking, daemon=True).start()
 
     def ends_soon(self) -> bool:
-        """Whether the ranks must stop now to have their grace time. A job that has no next allocation runs on."""
+        """Tell whether the ranks must stop now to have their grace time. A job that has no next allocation runs on."""
 
         def due() -> bool:
-            start, end = self._time("StartTime"), self._time("EndTime")
+            start = self._time("StartTime")
+            end = self._time("EndTime")
             return not self.why_not_requeued() and time.time() > end - min(self._grace + 10, (end - start) / 10)
 
         return due() and self.refresh() and due()
 
     def was_warned(self) -> bool:
-        """Whether a USR1 or USR2 that has come was SLURM's warning."""
+        """Tell whether a USR1 or USR2 that has come was SLURM's warning."""
         return self.refresh() and time.time() > self._time("EndTime") - _WARNING_REACH
 
     def end(self) -> AllocationEnd | None:
@@ -87,7 +90,7 @@ class Allocation:
         return "it was submitted with --no-requeue, or that is the site's default" if self._no_requeue else None
 
     def requeue(self, blamed: Sequence[str] = ()) -> list[str]:
-        """Returns the nodes that the next allocation will not get. Raises SlurmError."""
+        """Return the nodes that the next allocation will not get. This may raise SlurmError."""
         if self._requeued:
             return []
         exclude: list[str] = []
@@ -104,7 +107,7 @@ class Allocation:
         return []
 
     def is_unnoticed_loss(self, node: str) -> bool:
-        """Whether the node is dead, and SLURM has yet to find that out."""
+        """Tell whether the node is dead, and SLURM has yet to find that out."""
         try:
             fields = commands.parse_job("\n" + self._wait_for(commands.call, "scontrol", "show", "node", node))
             port = fields.get("Port") or self._wait_for(commands.setting, "SlurmdPort")
@@ -124,7 +127,7 @@ class Allocation:
         return self._job.get("Requeue") == "0"
 
     def _excludable(self, blamed: Sequence[str]) -> list[str]:
-        """None, if the job could then never start."""
+        """Return the nodes to exclude, which are none if the job could then never start."""
         if not blamed:
             return []
         listed = self._wait_for(commands.call, "sinfo", "-hN", "-o", "%N %G %f", "-p", self._job.get("Partition", ""))

@@ -13,11 +13,12 @@ from ..system.errors import UsageError
 from ..system.signals import ignore_signals
 
 _PASSING = re.compile(r"Unable to contact|timed out|temporarily|Connection refused|standby mode|Zero Bytes", re.I)
-_FIRST_PORT, _PORTS = 15000, 5000  # below the ports that the kernel hands out
+_FIRST_PORT = 15000
+_PORTS = 5000  # below the ports that the kernel hands out
 
 
 class SlurmError(Exception):
-    """In SLURM's own words."""
+    """A SLURM command has failed. The message is in SLURM's own words."""
 
     @property
     def passing(self) -> bool:
@@ -61,7 +62,7 @@ def show_all(job: str) -> list[dict[str, str]]:
 
 
 def parse_job(text: str) -> dict[str, str]:
-    """The fields of `scontrol show job`. The first line has the job's name, which may hold anything."""
+    """Return the fields of `scontrol show job`. The first line has the job's name, which may hold anything."""
     fields: dict[str, str] = {}
     for name, value in re.findall(r"(?<!\S)([\w:/]+)=(\S*)", text.partition("\n")[2]):
         fields.setdefault(name, "" if value in ("(null)", "None", "Unknown") else value)
@@ -78,16 +79,17 @@ def hostnames(nodes: str) -> list[str]:
 
 
 def first_host(nodes: str) -> str:
-    """Of a list such as gpu[07-09,12],big1. scontrol could say, but a container may not have it."""
+    """Return the first of a list such as gpu[07-09,12],big1. A container may have no scontrol to ask."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def step_defaults(env: Mapping[str, str], gpus: int) -> dict[str, Any]:
-    """Values for torchrun's flags that make one job of an srun's tasks. `gpus` is how many this task sees."""
+    """Return values for torchrun's flags that make one job of an srun's tasks. This task sees so many `gpus`."""
     if "SLURM_STEP_NUM_TASKS" not in env or _is_interactive(env):
         return {}
     try:
-        tasks, number = int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_PROCID"])
+        tasks = int(env["SLURM_STEP_NUM_TASKS"])
+        number = int(env["SLURM_PROCID"])
         own_gpus = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")  # the latter from 23.11
         shared = tasks > int(env["SLURM_STEP_NUM_NODES"]) and gpus > 1 and not own_gpus
         # srun's own port differs after a requeue, and between two clusters that share a machine.

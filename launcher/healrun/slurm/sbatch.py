@@ -72,7 +72,8 @@ def exit_code(job: Mapping[str, str]) -> int:
 
 def wait(job_id: str, say: Callable[[str], None]) -> dict[str, str]:
     """Until the job has ended for good, through its requeues. Returns its fields."""
-    began, told = time.monotonic(), ("", "")
+    began = time.monotonic()
+    told = ("", "")
     while True:
         try:
             # Of an array, a task that has yet to end; else one that did not complete.

@@ -44,7 +44,7 @@ class MemoryLimits:
         return limits
 
     def oom_kills(self) -> int:
-        """A count that rises when the kernel kills for memory: in our cgroup if it says, else on the host."""
+        """Return a count that rises when the kernel kills for memory: in our cgroup if it says, else on the host."""
         files = [group / name for group in self._groups for name in ("memory.events", "memory.oom_control")]
         counts = (_table(path).get("oom_kill") for path in (*files, self._proc / "vmstat"))
         return next((count for count in counts if count is not None), 0)
@@ -59,7 +59,7 @@ def _swap_left(group: Path, limit: int) -> int:
 
 
 def _memory_cgroups(root: Path) -> list[Path]:
-    """Our own group's folder, then its ancestors'."""
+    """Return our own group's folder, then its ancestors'."""
     memberships = [line.split(":", 2) for line in _text(root / "proc/self/cgroup").splitlines() if line.count(":") > 1]
     # A hybrid host lists a v2 group too, while memory is still on v1.
     v1 = next((path for _, controllers, path in memberships if "memory" in controllers.split(",")), None)

@@ -19,7 +19,8 @@ _MOST_FOLDERS = 1024
 
 
 def members(word: bytes, sessions: set[int]) -> set[int]:
-    parents, found = {}, set()
+    parents = {}
+    found = set()
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(ValueError):
             state, parent, _, session = _read(pid, "stat").rpartition(b")")[2].split()[:4]
@@ -38,15 +39,15 @@ def is_cleaner(pid: int) -> bool:
 
 
 def kill_job(word: bytes, sessions: set[int]) -> dict[int, float]:
-    """Returns when each process was last seen."""
+    """Return when each process was last seen."""
     seen: dict[int, float] = {}
     began = time.monotonic()
-    while (doomed := members(word, sessions)) and time.monotonic() < began + 2 * _SECONDS_FOR_CLEANERS:
-        for pid in doomed:
+    while (alive := members(word, sessions)) and time.monotonic() < began + 2 * _SECONDS_FOR_CLEANERS:
+        for pid in alive:
             if time.monotonic() > began + _SECONDS_FOR_CLEANERS or not is_cleaner(pid):
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
-        seen.update(dict.fromkeys(doomed, time.time()))
+        seen.update(dict.fromkeys(alive, time.time()))
         time.sleep(0.05)
     return seen
 

@@ -9,7 +9,9 @@ import threading
 
 from .text import printable
 
-STDOUT, STDERR = 1, 2  # both the file descriptors, and the bits of --redirects and --tee
+# These are both the file descriptors, and the bits of --redirects and --tee.
+STDOUT = 1
+STDERR = 2
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -36,7 +38,7 @@ class Console:
         threading.Thread(target=self._say_lines, daemon=True).start()
 
     def write(self, stream: int, data: bytes) -> None:
-        """Blocks as long as the console does."""
+        """Block as long as the console does."""
         with self._locks[stream]:
             write_all(stream, data)
             if data and (stream == STDERR or self.merged):
@@ -58,7 +60,8 @@ class Console:
             if isinstance(item, threading.Event):
                 item.set()
             elif item:
-                self.write(STDERR, ("\n" * self._mid_line + printable(item)).encode(encoding, "backslashreplace"))
+                line_break = "\n" if self._mid_line else ""
+                self.write(STDERR, (line_break + printable(item)).encode(encoding, "backslashreplace"))
 
 
 def occupy_standard_streams() -> None:

@@ -17,7 +17,8 @@ import psutil
 from . import cleanup
 from .event_loop import EventLoop
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _prctl = ctypes.CDLL(None).prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
@@ -25,7 +26,7 @@ _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 @dataclass
 class Child:
-    """A process that we started: a rank, or a script that starts ranks. It leads a session of its own."""
+    """A child is a rank that we started, or a script that starts ranks. It leads a session of its own."""
 
     slot: int  # its local rank
     process: "subprocess.Popen[bytes]"
@@ -122,7 +123,7 @@ class Processes:
         self._tell_cleanup(folder=path)
 
     def clear_up(self, gone_at: Mapping[int, float]) -> None:
-        """After an attempt, given when each of its processes ended."""
+        """Clear up after an attempt, given when each of its processes ended."""
         self.children = []
         self._tell_cleanup(sessions=[])  # their ids may be given to others now
         self._tell_cleanup(died_at=[(pid, at + time.time() - time.monotonic()) for pid, at in gone_at.items()])
@@ -137,7 +138,7 @@ class Processes:
                         child.ended_at = time.monotonic()
 
     def alive(self, not_below: Collection[int] = ()) -> list[int]:
-        """Every living process of the job, parents first, leaving out the descendants of `not_below`."""
+        """Return every living process of the job, parents first, leaving out the descendants of `not_below`."""
         below = _lister()
         return descendants([pid for pid in below(os.getpid()) if pid not in self._unmanaged], not_below, below)
 
@@ -155,8 +156,9 @@ class Processes:
 def descendants(
     pids: list[int], not_below: Collection[int] = (), below: Callable[[int], list[int]] | None = None
 ) -> list[int]:
-    """These processes and all that live below them, parents first."""
-    found, below = list(pids), below or _lister()
+    """Return these processes and all that live below them, parents first."""
+    found = list(pids)
+    below = below or _lister()
     for pid in found:
         if pid not in not_below:
             found += below(pid)
@@ -177,7 +179,7 @@ def _children_by_file(pid: int) -> list[int]:
 
 
 def _children_by_scan() -> Callable[[int], list[int]]:
-    """Reads every process of the machine, which takes long where there are thousands."""
+    """Read every process of the machine, which takes long where there are thousands."""
     below: dict[int, list[int]] = {}
     for pid in filter(_lives, psutil.pids()):
         with contextlib.suppress(psutil.Error):
@@ -207,7 +209,7 @@ def handles(pid: int, number: int) -> bool:
 
 
 def dying_code(pid: int) -> int | None:
-    """How a process that is not our child has just ended, if its parent has not yet collected that."""
+    """Return how a process that is not our child has just ended, if its parent has not yet collected that."""
     with contextlib.suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
         return os.waitstatus_to_exitcode(int(stat.read().rpartition(b")")[2].split()[49])) or None
     return None

@@ -11,13 +11,13 @@ FileName = Annotated[str, msgspec.Meta(pattern="\\A[^\0\ud800-\udc7f\udd00-\udff
 
 
 def shape(**fields: Any) -> Any:
-    """An object with fields of these types, and any others."""
+    """Return an object with fields of these types, and any others."""
     declared: Any = [(name, *kind) if isinstance(kind, tuple) else (name, kind) for name, kind in fields.items()]
     return msgspec.defstruct("Shape", declared, kw_only=True)
 
 
 def optional(kind: Any) -> tuple[Any, None]:
-    """For a field that may be absent."""
+    """Return the type of a field that may be absent."""
     return kind, None
 
 

@@ -73,6 +73,6 @@ class Signals:
 
 
 def ignore_signals() -> None:
-    """For a helper that must outlast the job's end: a scheduler may signal every process of the job."""
+    """Let a helper outlast the job's end. A scheduler may signal every process of the job."""
     for number in _IGNORED:
         signal.signal(number, signal.SIG_IGN)

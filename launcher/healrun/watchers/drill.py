@@ -66,7 +66,8 @@ class DrillWatcher(Watcher):
         drill = self._drill
         if self.probes.steps and not self._after_the_kill:
             drill.script = self.probes.script()
-            used, host = self._gpus.in_use(), self._gpus.host
+            used = self._gpus.in_use()
+            host = self._gpus.host
             drill.spare_gpus = len({*host.given} - {*used, *host.unfit()}) if used else None
         if self._after_the_kill and self.probes.steps >= _STEPS_TO_PROVE:
             drill.trained_on = True

@@ -44,5 +44,6 @@ class FolderWatcher(Watcher):
             return
         self._made.append(message.path)
         if beside := [old for old in self._earlier if os.path.dirname(old) == os.path.dirname(message.path)]:
-            new, old = short(message.path), short(beside[0])
+            new = short(message.path)
+            old = short(beside[0])
             self.context.warn(f"the restarted script writes to a new folder, {new}, beside {old}")

@@ -15,7 +15,8 @@ from ..system.memory import held_shared_memory, proportional, resident
 from ..system.processes import Processes
 from .watcher import AttemptContext, Watcher
 
-_SLOWEST, _FASTEST = 2.0, 0.1  # seconds between polls, far from a limit and near one
+_SLOWEST = 2.0  # seconds between polls, far from a limit
+_FASTEST = 0.1  # and near one
 _NEAR = 0.7
 _LONGEST_TREND = 512  # samples, thinned out as they come
 _SECONDS_BETWEEN_LISTINGS = 5.0
@@ -66,10 +67,10 @@ class MemoryWatcher(Watcher):
         return self._look_closer(now, pids, rough, kernel) if fullness > _NEAR else None
 
     def _look_closer(self, now: float, pids: set[int], rough: int, kernel: MemoryLimit) -> Diagnosis | None:
-        doomed = about_to_be_killed(list(self._recent), self._trend, kernel.limit) and not self._out_of_cures
-        if doomed and self._standbys.give_up_memory():
+        at_the_brink = about_to_be_killed(list(self._recent), self._trend, kernel.limit) and not self._out_of_cures
+        if at_the_brink and self._standbys.give_up_memory():
             return None
-        if not doomed and now < self._next_measure and rough < self._measure_above:
+        if not at_the_brink and now < self._next_measure and rough < self._measure_above:
             return None
         began = time.monotonic()
         footprint = self._measure(pids, kernel)
@@ -78,7 +79,7 @@ class MemoryWatcher(Watcher):
         self._measure_above = rough + max(footprint.room - footprint.total, footprint.room // 50)
         if self._limit and footprint.total > self._limit:
             summary = f"the job uses {size(footprint.total)}, above its --memory-limit of {size(self._limit)}"
-        elif doomed:
+        elif at_the_brink:
             summary = f"the job uses {size(footprint.total)} and is growing, "
             summary += f"with {size(max(kernel.headroom, 0))} left of {kernel.name} ({size(kernel.limit)})"
         else:

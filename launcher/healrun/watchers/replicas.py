@@ -38,7 +38,7 @@ class DriftWatcher(Watcher):
 
 
 def odd_one_out(by_rank: dict[int, list[float]]) -> tuple[str, int] | None:
-    """Who differs, and the position of the first number that does."""
+    """Return who differs, and the position of the first number that does."""
 
     def differences(one: int, other: int) -> list[int]:
         pairs = enumerate(zip(by_rank[one], by_rank[other], strict=False))
@@ -48,5 +48,5 @@ def odd_one_out(by_rank: dict[int, list[float]]) -> tuple[str, int] | None:
     if not any(differences(ranks[0], rank) for rank in ranks):
         return None
     odd = max(ranks, key=lambda rank: sum(bool(differences(rank, other)) for other in ranks))
-    process = next(rank for rank in ranks if differences(odd, rank))
-    return f"rank {odd} and {'its peers' if len(ranks) > 2 else f'rank {process}'}", differences(odd, process)[0]
+    other = next(rank for rank in ranks if differences(odd, rank))
+    return f"rank {odd} and {'its peers' if len(ranks) > 2 else f'rank {other}'}", differences(odd, other)[0]

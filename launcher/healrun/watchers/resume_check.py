@@ -85,7 +85,8 @@ class ResumeCheck(Watcher):
         self._tracker.base_step = source.step
 
     def _record_resume(self) -> None:
-        source, chosen = self._source, self._resume.chosen
+        source = self._source
+        chosen = self._resume.chosen
         if not source or self._recorded:
             return
         self._recorded = True
@@ -141,7 +142,9 @@ class ResumeCheck(Watcher):
         return loaded
 
     def _compare_with_the_past(self, process: ProbedProcess, step: Step) -> None:
-        source, now, rates = self._source, step.optimizer, self._tracker.learning_rates
+        source = self._source
+        now = step.optimizer
+        rates = self._tracker.learning_rates
         number = self._tracker.base_step + step.number
         rate_before = rates.get(number)
         if now.lr is not None and process.rank in (0, None):

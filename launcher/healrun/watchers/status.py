@@ -44,7 +44,8 @@ class StatusUpdater(Watcher):
         self._past: list[tuple[float, dict[ProbedProcess, int]]] = []  # the ranks' steps at each recent update
 
     def poll(self, now: float) -> None:
-        status, ranks = self._status, self.probes.living_ranks
+        status = self._status
+        ranks = self.probes.living_ranks
         status.attempt = self._tracker.attempt
         if status.stacks_wanted and status.stacks_wanted != status.stacks.get("for"):
             self._show_stacks(status.stacks_wanted)

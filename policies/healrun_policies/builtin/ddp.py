@@ -1,6 +1,5 @@
 """DDP's two complaints about gradients. The cure for one can bring on the other, so they share a ladder."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from ..model.causes import Advice, Cause
@@ -56,11 +55,13 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
         return
 
     # Each rung is a whole setting of the three switches, and is told by the one remedy that is new in it.
-    rungs: Sequence[tuple[Remedy, ...]]
+    rungs: list[tuple[Remedy, ...]]
     if had_unused:
-        rungs = [(find_unused,), (STATIC_GRAPH,)] + [(NON_REENTRANT, find_unused)] * bool(reentrant)
+        rungs = [(find_unused,), (STATIC_GRAPH,)]
+        if reentrant:
+            rungs.append((NON_REENTRANT, find_unused))
     else:
-        rungs = [(NON_REENTRANT,)] * bool(reentrant) + [(STATIC_GRAPH,)]
+        rungs = [(NON_REENTRANT,), (STATIC_GRAPH,)] if reentrant else [(STATIC_GRAPH,)]
     for rung in rungs:
         if rung[0].name not in history.tried:
             kept = {remedy.name for remedy in rung}
@@ -74,7 +75,7 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
 
 
 def _brought_on_by_us(diagnosis: Diagnosis, history: History) -> bool:
-    """Whether this is a new error inside DDP or checkpointing, right after one of our switches was thrown."""
+    """Tell whether this is a new error inside DDP or checkpointing, right after one of our switches was thrown."""
     just_applied = {remedy.name for failure in history.recent[-1:] for remedy in failure.remedies}
     inside = any(word in diagnosis.shown_by for word in ("reducer.cpp", "static_graph", "CheckpointError"))
     return inside and any(ours.name in just_applied for ours in _OURS)

@@ -80,9 +80,11 @@ def _crowded_out(diagnosis: Diagnosis, figures: OomFigures, history: History) ->
     """Our own leftovers are gone by the next attempt. Someone else's process may not be."""
     who = diagnosis.known.held_by or "another process"
     why = f"{size(figures.held_by_others)} of the GPU is held by {who}"
-    crowded, used, spares = diagnosis.known.gpu, diagnosis.evidence.gpus, diagnosis.evidence.spare_gpus
-    if crowded and spares:
-        devices = [*(spares[0] if uuid == crowded else uuid for uuid in used), *spares[1:]]
+    crowded = diagnosis.known.gpu
+    used = diagnosis.evidence.gpus
+    spare_gpus = diagnosis.evidence.spare_gpus
+    if crowded and spare_gpus:
+        devices = [*(spare_gpus[0] if uuid == crowded else uuid for uuid in used), *spare_gpus[1:]]
         yield arrange("move_to_spare_gpu", why, devices, fix="give the job GPUs of its own")
     if not history.recently("wait_for_memory"):
         yield Remedy("wait_for_memory", Grade.EXACT, why, wait=_SECONDS_FOR_OTHERS_TO_LEAVE, lasting=False)
@@ -95,7 +97,8 @@ def _smaller_steps(diagnosis: Diagnosis, now: Batching, history: History) -> Lad
     batch = now.batch or 1
     if batch > 1 and now.can_set_batch and now.can_set_accumulation and open_to_us("split_batch"):
         parts = next(n for n in range(2, batch + 1) if batch % n == 0)
-        smaller, times = batch // parts, now.accumulation * parts
+        smaller = batch // parts
+        times = now.accumulation * parts
         counted = [o.flag for o in diagnosis.evidence.script.options if o.value and _COUNTS_STEPS.fullmatch(o.dest)]
         caution = f", provided that {counted[0]} counts updates and not batches" if counted else ""
         yield Remedy(

@@ -11,7 +11,7 @@ from ..units import size
 REMEDIES = ("release_spares",)
 ADVICE = {
     Cause.DISK_FULL: Advice(
-        "free some space, or keep fewer checkpoints", "release its spare checkpoints, and keep the last good one"
+        "free some space, or keep fewer checkpoints", "release its backups of checkpoints, and keep the last good one"
     ),
 }
 
@@ -21,7 +21,7 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     fix = "free some disk space, or save the checkpoints elsewhere"
     if diagnosis.evidence.spare_bytes and not plan.has("release_spares"):
         reason = (
-            f"{size(diagnosis.evidence.spare_bytes)} of spares are released; only the last good checkpoint keeps one"
+            f"{size(diagnosis.evidence.spare_bytes)} of backups are released; only the last good checkpoint keeps one"
         )
         yield Remedy("release_spares", Grade.EXACT, reason, fix, overrides=Overrides(spares=1))
     yield Stop("the disk is full, and healrun has no space of its own left to give back", fix)

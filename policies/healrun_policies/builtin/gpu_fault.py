@@ -1,4 +1,4 @@
-"""A GPU that has been proved bad: take a spare, or else shrink."""
+"""A GPU that has been proved bad: take a spare GPU, or else shrink."""
 
 from dataclasses import replace
 
@@ -34,11 +34,13 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
 
 
 def _exclude(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    bad, evidence = diagnosis.known.gpu, diagnosis.evidence
-    used, spares = evidence.gpus, evidence.spare_gpus
-    if spares:
-        devices = [spares[0] if uuid == bad else uuid for uuid in used]
-        yield arrange("exclude_gpu", f"a spare takes the place of {bad}", [*devices, *spares[1:]], fix=_FIX)
+    bad = diagnosis.known.gpu
+    evidence = diagnosis.evidence
+    used = evidence.gpus
+    spare_gpus = evidence.spare_gpus
+    if spare_gpus:
+        devices = [spare_gpus[0] if uuid == bad else uuid for uuid in used]
+        yield arrange("exclude_gpu", f"a spare takes the place of {bad}", [*devices, *spare_gpus[1:]], fix=_FIX)
     rest = [uuid for uuid in used if uuid != bad]
     if not rest or not can_shrink(evidence.script):
         return

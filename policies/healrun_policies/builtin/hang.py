@@ -66,7 +66,8 @@ def _longer_timeout(diagnosis: Diagnosis, history: History) -> Ladder:
 
 
 def _skip(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    skip, skips = diagnosis.known.skip, plan.switches.skips
+    skip = diagnosis.known.skip
+    skips = plan.switches.skips
     twice = skip and any(failure.diagnosis.known.skip == skip for failure in history.earlier)
     if skip and twice and skip not in skips and len(skips) < MOST_SKIPS:
         skips = [*skips, skip]

@@ -41,7 +41,8 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
 
 def _memory(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     seen = diagnosis.evidence.script.known
-    workers, prefetch = seen.workers, seen.prefetch
+    workers = seen.workers
+    prefetch = seen.prefetch
     used = Footprint(**diagnosis.known.footprint) if diagnosis.known.footprint else None
     progressing = diagnosis.evidence.checkpoints and not history.repeats(Cause.HOST_OOM)
     if diagnosis.known.leak and progressing:
@@ -84,7 +85,8 @@ def _shared_memory(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder
 
 
 def _descriptors(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
-    soft, hard = diagnosis.known.file_limit, diagnosis.known.highest_file_limit
+    soft = diagnosis.known.file_limit
+    hard = diagnosis.known.highest_file_limit
     workers = diagnosis.evidence.script.known.workers
     if not plan.has("raise_file_limit") and (soft < hard or not hard):
         reason = f"ranks may now open {hard:,} files" if hard else "ranks may now open as many files as is allowed"
@@ -143,7 +145,8 @@ def _fewer_workers(diagnosis: Diagnosis, count: int) -> Remedy:
 
 
 def _fewer_ranks(diagnosis: Diagnosis, plan: Plan, history: History, wanted: int) -> Ladder:
-    script, nodes = diagnosis.evidence.script, diagnosis.evidence.nodes
+    script = diagnosis.evidence.script
+    nodes = diagnosis.evidence.nodes
     if plan.world_size > nodes and can_shrink(script):
         fix = "share the data between the ranks, as with a memory-mapped file"
         most = max(min(wanted, plan.world_size - 1) // nodes, 1) * nodes  # every node must be relieved

@@ -17,7 +17,7 @@ _LONGEST_OUTPUT = 8000
 
 @dataclass(frozen=True)
 class NodeEvidence:
-    """One node's account of an attempt. Times are on the leader's clock."""
+    """This is what one node knows of an attempt. Times are on the leader's clock."""
 
     node: str
     ranks: tuple[int, ...]
@@ -27,7 +27,7 @@ class NodeEvidence:
 
 @dataclass(frozen=True)
 class LostNode:
-    """A node that had ranks in the attempt, and can give no account of it."""
+    """This is a node that had ranks in the attempt, and has sent no report of it."""
 
     node: str
     rank: int  # its first
@@ -49,7 +49,7 @@ def combine(nodes_evidence: Sequence[NodeEvidence]) -> Evidence:
 
 
 def diagnose_job(nodes_evidence: Sequence[NodeEvidence], losses: Sequence[LostNode]) -> Diagnosis | None:
-    """None if the attempt succeeded. On several nodes, the fact `node` names the one at fault where that is known."""
+    """Return None if the attempt succeeded. On several nodes, the fact `node` names the one at fault, if known."""
     evidence = combine(nodes_evidence)
     if losses:
         return replace(_lost(losses), evidence=_slim(evidence, None))
@@ -57,10 +57,10 @@ def diagnose_job(nodes_evidence: Sequence[NodeEvidence], losses: Sequence[LostNo
         return None
     if len(nodes_evidence) == 1:
         return diagnose(evidence)
-    diagnosis, witness = _weigh(nodes_evidence, diagnose(evidence))
+    diagnosis, reporter = _weigh(nodes_evidence, diagnose(evidence))
     node = next((t.node for t in nodes_evidence if diagnosis.rank in t.ranks), None)
     if diagnosis.cause == Cause.HOST_OOM:  # which is about a node, and often about no rank
-        node = node or witness
+        node = node or reporter
     return on_node(replace(diagnosis, evidence=_slim(evidence, diagnosis.rank)), node)
 
 
@@ -69,7 +69,7 @@ def on_node(diagnosis: Diagnosis, node: str | None) -> Diagnosis:
 
 
 def _weigh(nodes_evidence: Sequence[NodeEvidence], by_exits: Diagnosis) -> tuple[Diagnosis, str | None]:
-    """The diagnosis that explains the others, and the node that made it."""
+    """Return the diagnosis that explains the others, and the node that made it."""
     findings = [(t.evidence.finding, t) for t in nodes_evidence if t.evidence.finding]
     failed = [exit for exit in by_exits.evidence.exits if exit.code]
     first_exit = min((exit.at for exit in failed if exit.rank == by_exits.rank), default=float("inf"))
@@ -105,11 +105,14 @@ def _origin_of_nan(first: Diagnosis, findings: Sequence[Diagnosis]) -> Diagnosis
 def _lost(losses: Sequence[LostNode]) -> Diagnosis:
     first = losses[0]
     if first.signal:
-        cause, what = Cause.PREEMPTED, f"left the job on {first.signal}"
+        cause = Cause.PREEMPTED
+        what = f"left the job on {first.signal}"
     elif first.proved:
-        cause, what = Cause.KILLED, "is gone"
+        cause = Cause.KILLED
+        what = "is gone"
     else:
-        cause, what = Cause.NETWORK, "has fallen silent"
+        cause = Cause.NETWORK
+        what = "has fallen silent"
     others = f", as did {len(losses) - 1} more" if len(losses) > 1 else ""
     facts = Facts(node=first.node, lost=[loss.node for loss in losses])
     return Diagnosis(cause, first.rank, f"a node was lost{others}: {first.node} {what}", facts=facts)

@@ -9,6 +9,8 @@ _OVERHEAD = 3 << 30  # of the CUDA context and NCCL, which the allocator does no
 
 @dataclass(frozen=True)
 class OomFigures:
+    """These are the sizes, in bytes, that torch's out-of-memory message gives."""
+
     requested: float
     total: float
     free: float
@@ -23,7 +25,7 @@ class OomFigures:
 
     @property
     def held_by_others(self) -> float:
-        """What other processes hold, if without them the request would have fitted."""
+        """Return what other processes hold, if without them the request would have fitted."""
         ours = self.process + (1 << 30) if self.process else self.allocated + self.unallocated + _OVERHEAD
         others = self.total - self.free - ours
         return others if others > 0 and others + self.free > self.requested else 0

@@ -41,7 +41,8 @@ def _with_both_sides(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     ran_out = [exit for exit in evidence.exits if exit.ran_out_after]
     if not ran_out or len(ran_out) == len(evidence.exits):
         return replace(diagnosis, summary=summary, place="")
-    rank, batches = ran_out[0].rank, units.plural(ran_out[0].ran_out_after, "batch")
+    rank = ran_out[0].rank
+    batches = units.plural(ran_out[0].ran_out_after, "batch")
     summary = f"rank {rank} ran out of data after {batches}: {summary}"
     return replace(diagnosis, rank=rank, summary=summary, place="").with_facts(Facts(ran_out=True))
 
@@ -52,7 +53,7 @@ def _blame(evidence: Evidence) -> Diagnosis:
         return Diagnosis(Cause.UNKNOWN, None, "the attempt ended with no rank seen to fail")
     diagnoses = [_explain(exit, evidence) for exit in failed]
     for exit, diagnosis in zip(failed, diagnoses, strict=True):
-        # A death by signal is noticed a moment after its echo, and the echo may be any exception.
+        # A death by signal is noticed a moment after the other ranks' complaints, which may be any exception.
         if (
             exit.code < 0
             and not exit.error
@@ -71,7 +72,7 @@ def _blame(evidence: Evidence) -> Diagnosis:
 
 
 def _explain(exit: Exit, evidence: Evidence) -> Diagnosis:
-    """One rank's end, taken by itself. How it ended outranks what it printed."""
+    """Diagnose one rank's end, taken by itself. How it ended outranks what it printed."""
     if exit.worker_killed and exit.error and _WORKER_IS_GONE.match(exit.error.chain[0]):
         summary = f"a loader worker of rank {exit.rank} was killed by SIGKILL"
         return Diagnosis(Cause.KILLED, exit.rank, summary, exit.error.traceback, facts=Facts(sigkill=True))
@@ -129,7 +130,7 @@ def _explain_error(exit: Exit, error: Error, evidence: Evidence) -> Diagnosis:
 
 
 def _read_chain(error: Error) -> tuple[Cause, str]:
-    """The cause that a chain of exceptions shows, and the message that shows it."""
+    """Return the cause that a chain of exceptions shows, and the message that shows it."""
     chain = [output_tail.without_frames(message) for message in error.chain]
     matches = [(match(message), message) for message in chain]
     for cause, message in matches:
@@ -137,7 +138,7 @@ def _read_chain(error: Error) -> tuple[Cause, str]:
             return cause, message
     if matches[0][0]:
         return matches[0][0], chain[0]
-    # An echo after the script's own error comes from its clean-up code.
+    # A lost connection after the script's own error comes from its clean-up code.
     return Cause.USER_ERROR, [message for cause, message in matches if not cause][-1]
 
 

@@ -11,6 +11,8 @@ _FEWEST_STEPS_FOR_A_LEAK = 8
 
 
 class Sample(NamedTuple):
+    """This is one measurement of the job's host memory."""
+
     at: float
     step: int
     resident: int  # the job's summed RSS
@@ -18,13 +20,15 @@ class Sample(NamedTuple):
 
 
 class Leak(NamedTuple):
+    """This says how fast a job's memory grows, in bytes."""
+
     per_step: float
     per_hour: float
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes."""
+    """This says how many bytes of host memory a job uses, where they are, and how many it may use."""
 
     total: int
     room: int  # what the job may use
@@ -51,14 +55,16 @@ def about_to_be_killed(recent: Sequence[Sample], trend: Sequence[Sample], limit:
 
 
 def leak_in(samples: Sequence[Sample], footprint: int) -> Leak | None:
-    """Growth that kept pace with the steps throughout, unlike a warm-up or one sudden jump."""
+    """Return growth that kept pace with the steps throughout, unlike a warm-up or one sudden jump."""
     training = sorted(sample for sample in samples if sample.step)
     if not training or training[-1].step - training[0].step < _FEWEST_STEPS_FOR_A_LEAK:
         return None
-    first, last = training[0], training[-1]
-    steps, growth = last.step - first.step, last.resident - first.resident
-    marks = [next(s for s in training if s.step >= first.step + steps * third / 3) for third in (1, 2)]
-    gains = [new.resident - old.resident for old, new in zip([first, *marks], [*marks, last], strict=True)]
+    first = training[0]
+    last = training[-1]
+    steps = last.step - first.step
+    growth = last.resident - first.resident
+    thirds = [next(s for s in training if s.step >= first.step + steps * third / 3) for third in (1, 2)]
+    gains = [new.resident - old.resident for old, new in zip([first, *thirds], [*thirds, last], strict=True)]
     if growth < 0.05 * footprint or min(gains) < growth / 10:
         return None
     return Leak(growth / steps, growth / (last.at - first.at) * 3600)

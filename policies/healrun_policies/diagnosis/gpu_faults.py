@@ -43,7 +43,7 @@ _RECOVERY_ACTIONS = {
 
 @dataclass(frozen=True)
 class Reading:
-    """What NVML says of one GPU. None is unknown."""
+    """This is what NVML says of one GPU. None is unknown."""
 
     index: int
     uuid: str | None = None
@@ -88,7 +88,7 @@ def throttling(reading: Reading) -> str | None:
 
 
 def visible(listed: str | None, by_ordinal: Sequence[str]) -> list[str]:
-    """The GPUs that a value of CUDA_VISIBLE_DEVICES shows. As in CUDA, a bad entry ends the list."""
+    """Return the GPUs that a value of CUDA_VISIBLE_DEVICES shows. As in CUDA, a bad entry ends the list."""
     if listed is None:
         return list(by_ordinal)
     shown: list[str] = []
@@ -105,7 +105,7 @@ def visible(listed: str | None, by_ordinal: Sequence[str]) -> list[str]:
 
 
 def streak_on(diagnosis: Diagnosis, history: History) -> list[Diagnosis]:
-    """This failure and those of the same cause before it, for as long as all were on its GPU."""
+    """Return this failure and those of the same cause before it, for as long as all were on its GPU."""
     alike = [failure.diagnosis for failure in reversed(history.earlier) if failure.diagnosis.cause == diagnosis.cause]
     gpu = diagnosis.known.gpu
     # One whose origin could not be told neither adds to the streak nor breaks it.

@@ -1,4 +1,4 @@
-"""Judges a job that has gone quiet. Killing a healthy job is worse than waiting."""
+"""Judges a job that has stalled. Killing a healthy job is worse than waiting."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,16 +20,19 @@ _WARM_UP_STEPS = 3
 
 
 class StallTimer:
-    """How long nothing has moved, and how long that may last."""
+    """This measures how long nothing in the job has moved, and how long that may last."""
 
     def __init__(self, timeout: float) -> None:
-        self.seconds = self.last_tick = 0.0
+        self.seconds = 0.0
+        self.last_tick = 0.0
         self.steps = 0
         self._timeout = timeout
         self._activity: object = None
-        self._longest = self._longest_warming_up = 0.0
+        self._longest = 0.0
+        self._longest_warming_up = 0.0
         self._fetching_for = 0.0
-        self._excused = self._fed = False
+        self._keeps_waiting = False
+        self._fed = False
 
     @property
     def deadline(self) -> float:
@@ -37,26 +40,35 @@ class StallTimer:
         return max(self._timeout, 3 * self._longest, 3 * warming_up)
 
     def tick(self, now: float, activity: object, steps: int, fetching: bool = False, fed: bool = True) -> None:
-        """`fed`: whether the script has had its first batch, which is where start-up ends."""
-        gap, self.last_tick = now - self.last_tick, now
+        """`fed` says that the script has had its first batch, which is where start-up ends."""
+        gap = now - self.last_tick
+        self.last_tick = now
         if activity == self._activity and gap <= _LONGEST_TICK:
             self.seconds += gap
             self._fetching_for += gap * fetching
             return
-        self._longest = max(self._longest, self._fetching_for, self.seconds if self.steps and not self._excused else 0)
+        self._longest = max(
+            self._longest, self._fetching_for, self.seconds if self.steps and not self._keeps_waiting else 0
+        )
         if not self.steps and self._fed:
             # The first step may compile. It says how long a step can take only until real ones have been seen.
             self._longest_warming_up = max(self._longest_warming_up, self.seconds)
-        self.seconds = self._fetching_for = 0.0
-        self.steps, self._activity, self._fed, self._excused = steps, activity, fed, False
+        self.seconds = 0.0
+        self._fetching_for = 0.0
+        self.steps = steps
+        self._activity = activity
+        self._fed = fed
+        self._keeps_waiting = False
 
     def keep_waiting(self) -> None:
         """This wait is no step, so it says nothing about how long steps take."""
-        self._excused = True
+        self._keeps_waiting = True
 
 
 @dataclass(frozen=True)
 class Fetch:
+    """This describes the batch for which a rank waits, and where its loader is."""
+
     stack: Stack = ()  # of the loader worker, if one is fetching
     sample: int | None = None
     batch_key: int = 0
@@ -65,6 +77,8 @@ class Fetch:
 
 @dataclass(frozen=True)
 class RankView:
+    """This is what a look at one living rank has shown: where it is, and what it waits for."""
+
     rank: int
     stack: Stack = ()
     other_stacks: tuple[Stack, ...] = ()
@@ -94,7 +108,7 @@ class RankView:
         return inside and not compiling and not is_in(stacks.SAVE, self.stack)
 
     def completed_by(self, closer: "RankView | None") -> "RankView":
-        """With what only a closer look could add: a stopped rank's stack, and NCCL's entries and true counts."""
+        """Add what only a closer look could show: a stopped rank's stack, and NCCL's entries and true counts."""
         if not closer:
             return self
         return replace(
@@ -113,18 +127,18 @@ class KeepWaiting:
 def judge(
     views: Sequence[RankView], stall: StallTimer, step: int, history: History, sure: bool = False
 ) -> Diagnosis | KeepWaiting | None:
-    """None if it is too soon to say."""
+    """Return the verdict on a stalled job, or None if it is too soon to say."""
     if any(view.in_debugger for view in views) or (len(views) > 1 and all(view.stopped for view in views)):
         return KeepWaiting()  # someone is at work on the job, and needs no telling
     awaited = [view for view in views if not _waits(view, views)]
     if not awaited and (raised := _error_behind_teardown(views)):
         return raised if sure or stall.seconds >= stall.deadline else None
     stopped = next((view for view in views if view.stopped), None)
-    excused = [view for view in awaited if not (view.in_a_step and _under_way(view, stall, history))]
+    maybe_honest = [view for view in awaited if not (view.in_a_step and _under_way(view, stall, history))]
     if not awaited:  # old torch also counts sends and receives, so that a pipeline's middle stage is always ahead
-        excused = [view for view in views if not (view.in_a_step or _waits(view, [view]))]
-    if not stopped and (excused or not (awaited or stall.steps)):
-        view = (excused or views)[0]
+        maybe_honest = [view for view in views if not (view.in_a_step or _waits(view, [view]))]
+    if not stopped and (maybe_honest or not (awaited or stall.steps)):
+        view = (maybe_honest or views)[0]
         where = f"rank {view.rank} is at {stacks.place(view.own_stack) or '?'}"
         head = f"no progress for {stall.seconds:.0f} s: {where}; it may be at honest work, so healrun waits"
         return KeepWaiting("\n".join([head, *stacks.lines(view.own_stack, 6)]), where)
@@ -138,7 +152,7 @@ def judge(
 
 
 def explain_timeout(views: Sequence[RankView], step: int) -> Diagnosis | None:
-    """Why a collective ran into torch's own timeout, given the ranks that did not time out."""
+    """Return why a collective ran into torch's own timeout, given the ranks that did not time out."""
     late = next((view for view in views if not _waits(view, views)), None)
     if late is None:
         return _error_behind_teardown(views)
@@ -155,7 +169,7 @@ def _error_behind_teardown(views: Sequence[RankView]) -> Diagnosis | None:
 
 
 def _under_way(view: RankView, stall: StallTimer, history: History) -> bool:
-    """Past start-up. So is a retry that has come straight back to where it hung."""
+    """Tell whether the rank is past start-up. So is a retry that has come straight back to where it hung."""
     place = stacks.place(view.own_stack)
     return bool(stall.steps) or any(
         f.diagnosis.cause == Cause.HANG and f.diagnosis.place == place for f in history.recent
@@ -180,7 +194,8 @@ def _waits(view: RankView, views: Sequence[RankView]) -> bool:
 
 
 def _hang(culprit: RankView, views: Sequence[RankView], step: int) -> Diagnosis:
-    fetch, skip = culprit.fetch, None
+    fetch = culprit.fetch
+    skip = None
     if culprit.stopped:
         what = "was stopped by a signal"
     elif fetch and fetch.sample is not None:
@@ -218,7 +233,9 @@ def _deadlock(views: Sequence[RankView], step: int) -> Diagnosis:
     other = next(view for view in views if calls[view.rank] != calls[odd.rank])
     sites = " but ".join(f"rank {v.rank} is in {_collective(v)} at {stacks.place(v.stack)}" for v in (odd, other))
     ran_out = bool(odd.ran_out_after) and not other.ran_out_after
-    summary = f"rank {odd.rank} ran out of data after {units.plural(odd.ran_out_after, 'batch')}: " * ran_out + sites
+    summary = sites
+    if ran_out:
+        summary = f"rank {odd.rank} ran out of data after {units.plural(odd.ran_out_after, 'batch')}: {sites}"
     alone = ran_out or tally[calls[odd.rank]] < tally[calls[other.rank]]
     facts = _record(views) | Facts(ran_out=ran_out)
     return Diagnosis(Cause.COLLECTIVE_MISMATCH, odd.rank if alone else None, summary, shown_by, "", facts)
@@ -236,7 +253,7 @@ def _gpu_behind(views: Sequence[RankView]) -> int | None:
 
 
 def _call(view: RankView) -> tuple[str, str]:
-    """What must be the same on every rank for the collective to match."""
+    """Return what must be the same on every rank for the collective to match."""
     if not view.pending:
         return _operation(view), ""
     first = view.pending[0]

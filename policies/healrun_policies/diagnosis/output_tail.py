@@ -22,7 +22,7 @@ def lines_of(output: str) -> list[str]:
 
 
 def final_traceback(output: str) -> Error | None:
-    """The traceback that the output ends with: all there is to go on where no probe ran."""
+    """Return the traceback that the output ends with: all there is to go on where no probe ran."""
     lines = lines_of(output)
     starts = [n for n, line in enumerate(lines) if line.endswith(_TRACEBACK)]
     if not starts:
@@ -38,14 +38,14 @@ def final_traceback(output: str) -> Error | None:
 
 
 def abort_message(output: str) -> str:
-    """What native code printed as it aborted the process."""
+    """Return what native code printed as it aborted the process."""
     lines = lines_of(output)[-_ABORT_LINES:]
     start = next((n for n, line in enumerate(lines) if _ABORT.search(line)), len(lines))
     return "\n".join(line for line in lines[start:] if not line.startswith("frame #"))
 
 
 def library_warnings(output: str) -> str:
-    """Lines from NCCL and from CUDA kernels, which explain the vague exception that follows them."""
+    """Return lines from NCCL and from CUDA kernels, which explain the vague exception that follows them."""
     return "\n".join(line for line in lines_of(output)[-_ABORT_LINES:] if _LIBRARY.search(line))
 
 

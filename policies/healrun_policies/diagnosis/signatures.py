@@ -197,10 +197,11 @@ def match(text: str) -> Cause | None:
 
 
 def match_wrapped(lines: Sequence[str]) -> Cause | None:
-    """For a message from a log, which a terminal or a web page may have broken at any character."""
+    """Match a message from a log, which a terminal or a web page may have broken at any character."""
     if NAMES_SOMETHING.match(lines[0]):
         return None
-    spaced, squeezed = " ".join(line.strip() for line in lines)[:_LONGEST], "".join("".join(lines).split())[:_LONGEST]
+    spaced = " ".join(line.strip() for line in lines)[:_LONGEST]
+    squeezed = "".join("".join(lines).split())[:_LONGEST]
     for cause, pattern in SIGNATURES:
         # A word such as "nan" counts only on the error's own line, since a progress line may follow it.
         if pattern.search(lines[0] if cause == Cause.NON_FINITE else spaced):

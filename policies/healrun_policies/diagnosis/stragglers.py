@@ -10,7 +10,7 @@ _STEADY = 0.8  # of the intervals; a validation now and then is not slowness
 
 
 class Interval(NamedTuple):
-    """One rank's time over a stretch of steps."""
+    """This says where one rank's time went over a stretch of steps."""
 
     samples: int
     waiting: float  # the share spent waiting in collectives

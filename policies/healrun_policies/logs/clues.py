@@ -13,7 +13,7 @@ from .reader import Message
 
 
 class Weight(IntEnum):
-    """A clue outranks those further down."""
+    """This says how much a clue proves. Each weight outranks those further down."""
 
     HARDWARE = 0
     OWN = 1  # a failure of the rank that tells of it
@@ -21,13 +21,15 @@ class Weight(IntEnum):
     BUG = 3  # an exception that no signature knows
     STOPPED = 4  # from outside, which is also how the scheduler clears up after any failure
     NETWORK = 5  # the network itself has failed, and not just a peer
-    ECHO = 6
+    SECONDARY = 6
     LAST_RESORT = 7
     EXIT = 8  # only that a rank failed
 
 
 @dataclass(frozen=True)
 class Clue:
+    """A clue is a message from a log, with the cause that it points to."""
+
     cause: Cause
     weight: Weight
     message: Message
@@ -73,7 +75,8 @@ _AFTERMATH = re.compile(
 
 
 def clue_in(message: Message) -> Clue | None:
-    head, text = message.lines[0], " ".join(message.lines)
+    head = message.lines[0]
+    text = " ".join(message.lines)
     for pattern, cause, weight in _OUTSIDE:
         if re.search(pattern, head):
             return Clue(cause, weight, message)
@@ -115,10 +118,12 @@ def _weigh(cause: Cause, message: Message, text: str) -> Clue | None:
     if cause in (Cause.NETWORK, Cause.HANG) and _BROKEN_NETWORK.search(text) and "c10d]" not in text:
         return Clue(Cause.NETWORK, Weight.NETWORK, message)
     if cause == Cause.NETWORK and _LOST_PEER.search(text):
-        return Clue(Cause.UNKNOWN, Weight.ECHO, message)
+        return Clue(Cause.UNKNOWN, Weight.SECONDARY, message)
     if cause == Cause.NETWORK and re.search(r"TCPStore|DistNetworkError|c10d\]", text):
         cause = Cause.RENDEZVOUS
-    weight = Weight.HARDWARE if cause == Cause.GPU_FAULT else Weight.ECHO if cause in SECONDARY_CAUSES else Weight.OWN
+    weight = (
+        Weight.HARDWARE if cause == Cause.GPU_FAULT else Weight.SECONDARY if cause in SECONDARY_CAUSES else Weight.OWN
+    )
     return Clue(cause, weight, message)
 
 

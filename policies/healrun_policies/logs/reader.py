@@ -55,6 +55,8 @@ _WORLD = re.compile(r"(?i)(?<!group_)(?<!local_)world[_ ]size\W{1,3}(\d+)|nranks
 
 @dataclass
 class Message:
+    """This is one error or warning in a log, with its traceback."""
+
     line: int
     lines: list[str]
     place: str = ""  # the file, where a log has several
@@ -72,6 +74,8 @@ class Message:
 
 
 class Reader:
+    """The reader is fed a job's logs line by line, and keeps the few messages that may explain its failure."""
+
     def __init__(self) -> None:
         self.messages: list[Message] = []  # of the files that have ended
         self.world_size: int | None = None
@@ -82,15 +86,18 @@ class Reader:
         self.begin_file("")
 
     def begin_file(self, place: str, local_rank: int | None = None) -> None:
-        self._place, self._local_rank = place, local_rank
+        self._place = place
+        self._local_rank = local_rank
         self._found: dict[str, Message] = {}
         self._open: Message | None = None
-        self._number = self._last_trouble = 0
+        self._number = 0
+        self._last_trouble = 0
         self._nan_at = -_LINES_OF_HEALTH
         self._traceback: list[str] = []
         self._spawned: int | None = None
-        self._survived: dict[str, Message] = {}  # what ended the first attempt, which later ones may only echo
-        self._has_ended = self._ignored = False
+        self._survived: dict[str, Message] = {}  # what ended the first attempt, which later ones may only follow from
+        self._has_ended = False
+        self._ignored = False
 
     def end_file(self) -> None:
         self._close()
@@ -101,7 +108,7 @@ class Reader:
         self.messages = _thinned([*self.messages, *self._found.values(), *self._survived.values()])
 
     def feed(self, text: str) -> None:
-        """Whole lines, none longer than LONGEST_LINE."""
+        """Take whole lines, none longer than LONGEST_LINE."""
         if not (self._open or self._traceback or self._after_nan or _WORTH_A_LOOK.search(text)):
             self._number += text.count("\n")
             return
@@ -120,21 +127,25 @@ class Reader:
         opens = _OPENS.search(body)
         if "will restart worker group" in body and (self._found or self._open):
             self._close()
-            self._survived, self._found = self._survived or self._found, {}
+            self._survived = self._survived or self._found
+            self._found = {}
         elif found := _HEALRUNS_DIAGNOSIS.search(body):
             self._close()
             whole = body.endswith("]")  # a wrapped line has lost its cause, and the other clues must tell it
             self.diagnosis = Message(self._number, [body[found.start() :]], self._place) if whole else None
         elif self.diagnosis and _HEALRUN_GOES_ON.search(body):
             self._close()
-            self.diagnosis.restarted, self._found, self._traceback = True, {}, []
+            self.diagnosis.restarted = True
+            self._found = {}
+            self._traceback = []
         elif "Exception ignored" in body or "_run_finalizers" in body:
             self._close()
             self._ignored = True
         elif _TRACEBACK in body and not (opens and opens.start() > body.rindex(_TRACEBACK)):
             self._close()
             self._forget_if_survived()
-            self._traceback, self._last_trouble = [""], self._number
+            self._traceback = [""]
+            self._last_trouble = self._number
         elif (opens or _LAUNCHER.search(body) or self._ends_traceback(body)) and not _NOISE.search(body[:300]):
             self._close()
             self._begin(line, body if not opens or len(body) < 400 else body[max(0, opens.start() - 100) :])
@@ -154,9 +165,11 @@ class Reader:
 
     def _begin(self, line: str, body: str) -> None:
         self._forget_if_survived()
-        message = self._open = Message(self._number, [body[:_LONGEST_MESSAGE]], self._place, "\n".join(self._traceback))
+        message = Message(self._number, [body[:_LONGEST_MESSAGE]], self._place, "\n".join(self._traceback))
+        self._open = message
         message.raised = bool(self._traceback)
-        message.ignored, self._ignored = self._ignored, False
+        message.ignored = self._ignored
+        self._ignored = False
         self._has_ended |= bool(re.search(r"exitcode|return code|CANCELLED", body))
         if not message.ranks and (task := _TASK.search(line)):
             message.tasks.add(int(task[1] or task[2]))
@@ -168,10 +181,12 @@ class Reader:
             message.local_ranks.add(self._spawned)
         if self._local_rank is not None:
             message.local_ranks = {self._local_rank}
-        self._traceback, self._last_trouble = [], self._number
+        self._traceback = []
+        self._last_trouble = self._number
 
     def _close(self) -> None:
-        message, self._open = self._open, None
+        message = self._open
+        self._open = None
         if not message:
             return
         key = re.sub(r"(?<!-)\d+", "", " ".join(message.lines[:4]))[:600]

@@ -19,6 +19,8 @@ _LINES_SHOWN = 4
 
 @dataclass(frozen=True)
 class Explanation:
+    """This is what a log shows of a failure: the cause, the rank, and the lines that show them."""
+
     cause: Cause
     rank: int | None
     evidence: tuple[tuple[str, int, str], ...] = ()  # the file, the line's number, and the line
@@ -39,7 +41,8 @@ def explain(reader: Reader) -> Explanation:
     evidence = [(clue.message.place, clue.message.line, _headline(clue)) for clue in (best, *alike)]
     cause = best.cause
     if cause == Cause.CUDA_ERROR and reader.unfit_gpu:
-        cause, evidence = Cause.BAD_CONFIG, [("", 0, reader.unfit_gpu), *evidence]
+        cause = Cause.BAD_CONFIG
+        evidence = [("", 0, reader.unfit_gpu), *evidence]
     return Explanation(cause, _rank(best, alike, clues, reader), tuple(dict.fromkeys(evidence))[:_LINES_SHOWN])
 
 
@@ -74,7 +77,7 @@ def _best(clues: Sequence[Clue]) -> Clue:
             return bug
         failed = next((clue for clue in earlier if clue.cause == Cause.RENDEZVOUS), None)
         return failed if failed and best.weight == Weight.STOPPED else best
-    if best.weight == Weight.ECHO:
+    if best.weight == Weight.SECONDARY:
         return next((clue for clue in clues if clue.cause == Cause.HANG), best)
     return best
 
@@ -91,12 +94,14 @@ def _rank(best: Clue, alike: Sequence[Clue], clues: Sequence[Clue], reader: Read
         }
         tally = Counter(calls.values())
         return _only({rank for rank, call in calls.items() if tally[call] == 1 and len(calls) > 2})
-    if best.weight in (Weight.STOPPED, Weight.NETWORK, Weight.ECHO, Weight.LAST_RESORT):
+    if best.weight in (Weight.STOPPED, Weight.NETWORK, Weight.SECONDARY, Weight.LAST_RESORT):
         return None
     if named := {rank for clue in alike for rank in _ranks_of(clue, reader)}:
         return _only(named)
     # A GPU's fault shows in the kernel's log, and a kernel's assert on no rank's line. Its own error names the rank.
-    related = [clue for clue in clues if clue.cause in (Cause.CUDA_ERROR, best.cause) and clue.weight != Weight.ECHO]
+    related = [
+        clue for clue in clues if clue.cause in (Cause.CUDA_ERROR, best.cause) and clue.weight != Weight.SECONDARY
+    ]
     if named := {rank for clue in related for rank in _ranks_of(clue, reader)}:
         return _only(named)
     if best.message.copies > 1 and best.cause in _SAID_ONCE_BY_A_RANK:
@@ -113,7 +118,8 @@ def _first_to_exit(clues: Sequence[Clue], reader: Reader) -> int | None:
 
 
 def _ranks_of(clue: Clue, reader: Reader) -> set[int]:
-    message, first = clue.message, reader.first_rank or 0
+    message = clue.message
+    first = reader.first_rank or 0
     if clue.local_rank is not None:
         return {first + clue.local_rank}
     by_pid = {reader.rank_of_pid[pid] for pid in message.pids if pid in reader.rank_of_pid}

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Cause(str, Enum):
+    """These are the causes that healrun can name. Their values are in the journal, so they never change."""
+
     KILLED = "killed"
     SEGFAULT = "segfault"
     NETWORK = "network"
@@ -34,7 +36,7 @@ class Cause(str, Enum):
 
 
 class Advice(NamedTuple):
-    """What `healrun explain` says of a cause."""
+    """This is what `healrun explain` says of a cause."""
 
     fix: str  # for the user to make
     cure: str  # what healrun would do in a live job

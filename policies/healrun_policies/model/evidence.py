@@ -25,7 +25,7 @@ class Error:
 
 @dataclass(frozen=True)
 class Exit:
-    """How a rank ended by itself. Ranks that healrun ended have none."""
+    """This says how a rank ended by itself. Ranks that healrun ended have none."""
 
     rank: int
     code: int  # negative for a signal
@@ -39,7 +39,7 @@ class Exit:
 
 @dataclass(frozen=True)
 class Option:
-    """One option of the script's own argparse parser, with the value that the script got."""
+    """This is one option of the script's own argparse parser, with the value that the script got."""
 
     flag: str  # empty for a positional argument
     dest: str
@@ -52,7 +52,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Script:
-    """What the probe has seen the script do."""
+    """This is what the probe has seen the script do."""
 
     options: tuple[Option, ...] = ()
     facts: Mapping[str, Any] = field(default_factory=dict)
@@ -71,12 +71,16 @@ class Script:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """This is a checkpoint that has passed its checks."""
+
     path: str
     step: int
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """This is all that is known of an attempt that has ended, from which its diagnosis is made."""
+
     exits: tuple[Exit, ...] = ()
     step: int = 0  # counted from the start of the job
     trained: bool = False  # whether this attempt made a step
@@ -92,6 +96,8 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A diagnosis says why an attempt failed, and on which rank."""
+
     cause: Cause
     rank: int | None
     summary: str  # one line: "rank 1 was killed by SIGKILL"

@@ -11,6 +11,8 @@ _MOST_REMEMBERED = 100
 
 @dataclass(frozen=True)
 class Failure:
+    """This is a past failure, with the remedies that followed it."""
+
     diagnosis: Diagnosis
     remedies: tuple[Remedy, ...] = ()  # those applied after it
 
@@ -25,11 +27,11 @@ class History:
     earlier: tuple[Failure, ...] = ()  # the last hundred, progress or not, without their evidence
 
     def repeats(self, cause: Cause) -> int:
-        """How often this cause has already struck since the last progress."""
+        """Return how often this cause has already struck since the last progress."""
         return sum(failure.diagnosis.cause == cause for failure in self.recent)
 
     def recently(self, remedy: str) -> bool:
-        """Whether a remedy of this name was applied since the last progress."""
+        """Tell whether a remedy of this name was applied since the last progress."""
         return any(applied.name == remedy for failure in self.recent for applied in failure.remedies)
 
     def after_progress(self) -> "History":

@@ -10,6 +10,8 @@ from .facts import Overrides
 
 
 class Grade(str, Enum):
+    """A grade says how far a remedy changes the experiment."""
+
     EXACT = "exact"  # the same computation
     EQUIVALENT = "equivalent"  # the same global batch and schedule; rounding or random draws may differ
     ALTERING = "altering"  # the experiment changes
@@ -20,7 +22,7 @@ class Grade(str, Enum):
 
 @dataclass(frozen=True)
 class Remedy:
-    """A named change to the plan. It replaces an earlier remedy of the same name."""
+    """A remedy is a named change to the plan. It replaces an earlier remedy of the same name."""
 
     name: str
     grade: Grade
@@ -42,7 +44,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything that tells one attempt from another."""
+    """A plan holds everything that tells one attempt from another."""
 
     ranks_asked_for: int
     checkpoint: Checkpoint | None = None

@@ -14,6 +14,8 @@ BACK_OFF = (0.0, 2.0, 8.0)  # seconds before each plain resume; its length is th
 
 @dataclass(frozen=True)
 class Stop:
+    """A policy yields this to end the job, with the reason and the advice for the user."""
+
     reason: str
     fix: str = ""
 

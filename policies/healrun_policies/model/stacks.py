@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Frame(NamedTuple):
+    """This is one call in a stack."""
+
     file: str
     line: int
     function: str
@@ -34,25 +36,25 @@ def is_in(kind: re.Pattern[str], stack: Stack) -> bool:
 
 
 def place(stack: Stack) -> str:
-    """The innermost frame of the user's own code."""
+    """Return the innermost frame of the user's own code."""
     own = [frame for frame in stack if not _LIBRARY.search(frame.file)] or stack
     return str(own[0]) if own else ""
 
 
 def collective_call(stack: Stack) -> str | None:
-    """The function of torch.distributed in which the stack ends."""
+    """Return the function of torch.distributed in which the stack ends."""
     calls = [frame.function for frame in stack[:6] if is_in(_COLLECTIVE, (frame,))]
     return calls[-1] if calls and "/torch/distributed/" in stack[0].file else None
 
 
 def lines(stack: Stack, most: int = 12) -> list[str]:
-    """As in a traceback, outermost first. When it is too long, libraries' inner workings go first."""
+    """Return a stack as in a traceback. When it is too long, libraries' inner workings go first."""
     kept = [f for n, f in enumerate(stack) if len(stack) <= most or n < 2 or not _LIBRARY.search(f.file)][:most]
     return [f'  File "{frame.file}", line {frame.line}, in {frame.function}' for frame in reversed(kept)]
 
 
 def grouped(stacks: Iterable[tuple[int, Stack]]) -> list[tuple[list[int], Stack]]:
-    """Ranks that are at the same place, the rarest place first."""
+    """Return ranks that are at the same place, the rarest place first."""
     groups: dict[Stack, list[int]] = {}
     for rank, stack in sorted(stacks):
         groups.setdefault(stack, []).append(rank)

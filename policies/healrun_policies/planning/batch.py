@@ -25,7 +25,7 @@ DISTRUST = "undo_rebatch"
 
 @dataclass(frozen=True)
 class Batching:
-    """What the running job was seen to do, and which of it the script lets us set."""
+    """This says how the running job batches its data, and which of that the script lets us set."""
 
     world_size: int
     batch: int | None  # of one rank
@@ -40,7 +40,7 @@ class Batching:
         return (self.batch or 1) * self.accumulation * self.world_size
 
     def on(self, world_size: int) -> "Batching":
-        """What the same command would give on another number of ranks."""
+        """Return what the same command would give on another number of ranks."""
         batch = self.batch and (self.batch * self.world_size // world_size if self.batch_is_global else self.batch)
         return replace(self, world_size=world_size, batch=batch, learning_rate=None)  # it may go by the ranks
 
@@ -59,7 +59,7 @@ class Batching:
 
 
 def find_option(script: Script, role: str) -> Option | None:
-    """The option for "batch" or "accumulation": the one named by the user, or else one with a usual name."""
+    """Return the option for "batch" or "accumulation": the one named by the user, or else one with a usual name."""
     if role in script.named:
         return script.named[role]
     pattern = _BATCH if role == "batch" else _ACCUMULATION
@@ -69,9 +69,11 @@ def find_option(script: Script, role: str) -> Option | None:
 
 
 def batching(script: Script, plan: Plan, history: History) -> Batching:
-    batch, accumulation = find_option(script, "batch"), find_option(script, "accumulation")
+    batch = find_option(script, "batch")
+    accumulation = find_option(script, "accumulation")
     trusted = DISTRUST not in history.tried
-    seen, world_size = script.known.batch_size, plan.world_size
+    seen = script.known.batch_size
+    world_size = plan.world_size
     given = plan.switches.batch or (batch.value if batch else None)
     # An option that has nothing to do with the batch that was seen is some other batch.
     fits = batch is not None and (not seen or not given or given in (seen, seen * world_size))
@@ -90,7 +92,7 @@ def batching(script: Script, plan: Plan, history: History) -> Batching:
 
 
 def undo_rebatch(plan: Plan) -> list[Remedy]:
-    """For when the script did not take a batch remedy as expected. Its options are not used again."""
+    """Take back a batch remedy that the script did not take as expected. Its options are not used again."""
     applied = [remedy.name for remedy in plan.remedies if remedy.switches.expect][-1:]
     remedies = [replace(undo(name), overrides=Overrides(roll_back="attempt")) for name in applied]
     if applied == ["lower_batch"]:
@@ -110,12 +112,12 @@ def unmet_expectation(plan: Plan, facts: Mapping[str, Any]) -> str | None:
 
 
 def can_shrink(script: Script) -> bool:
-    """Only plain data parallelism can: shards and model-parallel groups are made for one world size."""
+    """Only plain data parallelism can shrink. Shards and model-parallel groups are made for one world size."""
     return not script.known.sharded
 
 
 def shrink(now: Batching, most: int, why: str, fix: str) -> Iterator[list[Remedy]]:
-    """Ways to run on at most so many ranks: all of them first, then fewer if that keeps the global batch."""
+    """Yield ways to run on at most so many ranks: all of them first, then fewer if that keeps the global batch."""
     for world_size in range(most, 0, -1):
         batch, accumulation = _nearest(now, world_size)
         total = batch * accumulation * world_size
@@ -156,8 +158,9 @@ def resize(now: Batching, most: int, why: str, fix: str, plan: Plan) -> Iterator
 
 
 def _nearest(now: Batching, world_size: int) -> tuple[int, int]:
-    """The batch and accumulation that come nearest to the global batch."""
-    batch, share = now.batch or 1, now.global_batch / world_size
+    """Return the batch and accumulation that come nearest to the global batch."""
+    batch = now.batch or 1
+    share = now.global_batch / world_size
     if not now.can_set_accumulation:
         free = now.can_set_batch or now.batch_is_global
         return (_whole(share / now.accumulation) if free else batch), now.accumulation

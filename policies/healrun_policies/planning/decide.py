@@ -16,12 +16,14 @@ RESTART = Remedy("restart", Grade.EXACT, "there is no good checkpoint to resume 
 
 @dataclass(frozen=True)
 class Limits:
+    """These are the user's limits on what healrun may do to a job."""
+
     max_restarts: int | None = None
     strict: bool = False
     disabled: frozenset[str] = frozenset()  # the names of remedies
 
     def forbid(self, remedies: Sequence[Remedy]) -> str | None:
-        """Why these remedies may not be applied."""
+        """Return why these remedies may not be applied."""
         if off := [remedy.name for remedy in remedies if remedy.name in self.disabled]:
             return f"--disable forbids {', '.join(off)}"
         altering = [remedy.name for remedy in remedies if remedy.grade == Grade.ALTERING]
@@ -40,6 +42,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Decision:
+    """A decision is either the remedies for the next attempt, or a reason to stop."""
+
     remedies: tuple[Remedy, ...] = ()
     stop: Stop | None = None
     warnings: tuple[str, ...] = ()

@@ -10,28 +10,29 @@ from ..model.plan import Grade, Remedy
 
 
 def arrange(name: str, reason: str, devices: Sequence[str], grade: Grade = Grade.EXACT, fix: str = "") -> Remedy:
-    """A remedy that puts rank n on devices[n]. The rest are spares."""
+    """Return a remedy that puts rank n on devices[n]. The rest are spare GPUs."""
     return Remedy(name, grade, reason, fix, overrides=Overrides(devices=list(devices), gpus_seen=True))
 
 
 def swap(diagnosis: Diagnosis, history: History) -> Iterator[Remedy]:
     """On a repeat, move the ranks round their GPUs, to see whether the fault follows the GPU or the rank."""
-    used, spares = diagnosis.evidence.gpus, diagnosis.evidence.spare_gpus
+    used = diagnosis.evidence.gpus
+    spare_gpus = diagnosis.evidence.spare_gpus
     streak = streak_on(diagnosis, history)
     due = history.repeats(diagnosis.cause) or (len(streak) >= 3 and len({d.rank for d in streak}) == 1)
     if diagnosis.known.gpu not in used or not due or history.recently("swap_gpus"):
         return
     if len(used) > 1:
         reason = "each rank moves to another's GPU, to see whether the fault follows the GPU"
-        yield arrange("swap_gpus", reason, [*used[1:], used[0], *spares])
-    elif spares:
+        yield arrange("swap_gpus", reason, [*used[1:], used[0], *spare_gpus])
+    elif spare_gpus:
         yield arrange(
-            "swap_gpus", "the rank moves to a spare GPU, to see whether the fault stays behind", [*spares, *used]
+            "swap_gpus", "the rank moves to a spare GPU, to see whether the fault stays behind", [*spare_gpus, *used]
         )
 
 
 def avoid_at_start(given: Sequence[str], unfit: Sequence[str], ranks: int, may_restart: bool) -> list[Remedy]:
-    """Remedies for the first attempt; none if the unfit GPUs cannot be avoided."""
+    """Return remedies for the first attempt; none if the unfit GPUs cannot be avoided."""
     fit = [uuid for uuid in given if uuid not in unfit]
     if not unfit or not fit:
         return []

@@ -26,7 +26,7 @@ _LOST_FIX = "give the job a spare node"
 
 @dataclass(frozen=True)
 class Assignment:
-    """A node's place in the job."""
+    """This says how many ranks one node has in an attempt."""
 
     id: str  # of one healrun process
     name: str
@@ -35,12 +35,14 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Placement:
+    """A placement says which nodes have ranks in the next attempt, and which remedies that takes."""
+
     assignments: tuple[Assignment, ...]
     remedies: tuple[Remedy, ...] = ()
 
 
 def spread(assignments: Sequence[Assignment], world_size: int) -> tuple[Assignment, ...]:
-    """The seats with so many ranks between them, taken from the fullest first. A seat with none is dropped."""
+    """Cut the assignments down to so many ranks in all, from the fullest first. One with none left is dropped."""
     ranks = [assignment.ranks for assignment in assignments]
     while sum(ranks) > world_size:
         ranks[max(range(len(ranks)), key=lambda n: (ranks[n], n))] -= 1
@@ -69,7 +71,7 @@ def place(
     limits: Limits,
     grow: bool = False,
 ) -> Placement | str:
-    """The seats for the next attempt, or why there can be none yet.
+    """Return the placement for the next attempt, or why there can be none yet.
 
     `offers` are the nodes at hand, in the order of their ranks, each with the most that it can run.
     """
@@ -93,9 +95,13 @@ def place(
     # A node runs no more ranks than before: a cure for its memory may be what lowered them.
     share = [min(offer.ranks, had.get(offer.id, max(had.values()))) for offer in chosen]
     if len(chosen) > len(before):
-        most, why, fix = sum(share), f"{names} joined", ""
+        most = sum(share)
+        why = f"{names} joined"
+        fix = ""
     elif gone and sum(share) < plan.world_size:
-        most, why, fix = sum(share), f"no spare node can stand in for {', '.join(gone)}", _LOST_FIX
+        most = sum(share)
+        why = f"no spare node can stand in for {', '.join(gone)}"
+        fix = _LOST_FIX
     else:
         return Placement(spread(chosen, plan.world_size), tuple(remedies))
     if not can_shrink(script):
@@ -126,6 +132,6 @@ def exclude_node(name: str, why: str) -> Remedy:
 
 
 def may_go_on(members: Collection[str], here: Collection[str], proved_gone: Collection[str]) -> bool:
-    """Without a lease: whether no other side can come to the same answer."""
+    """Tell whether this side may go on without a lease, because no other side can come to the same answer."""
     present = sum(member in here for member in members)
     return 2 * present > len(members) or all(member in here or member in proved_gone for member in members)

@@ -21,6 +21,8 @@ _RESUME_CHOICES = ("resume", "auto", "latest", "last", "continue", "true", "yes"
 
 @dataclass(frozen=True)
 class ResumeOption:
+    """This is the option by which the script can be told to resume, and the value that it takes."""
+
     option: Option
     value: str  # a template, as for --resume-arg; empty for a switch
 
@@ -34,7 +36,7 @@ def find_resume_option(options: Iterable[Option]) -> ResumeOption | None:
 
 
 def _rank(option: Option) -> tuple[int, ResumeOption] | None:
-    """How to use this option, with a number that is lower the surer and more exact that way is."""
+    """Return how to use this option, with a number that is lower the surer and more exact that way is."""
     name = option.flag.lstrip("-").replace("-", "_").lower()
     named = bool(_RESUME.fullmatch(name) or _RESUME.fullmatch(option.dest.lower()))
     if "restart" in name and (not _SAYS_RESUME.search(option.help) or _SAYS_AFRESH.search(option.help)):
@@ -52,7 +54,8 @@ def _rank(option: Option) -> tuple[int, ResumeOption] | None:
         return 3, ResumeOption(option, "1")
     if option.kind == "text" and _CHECKPOINT.fullmatch(name):
         # Such a name may just as well say where to save, and changing that would move the job's output.
-        says_resume, says_otherwise = _SAYS_RESUME.search(option.help), _SAYS_OTHERWISE.search(option.help)
+        says_resume = _SAYS_RESUME.search(option.help)
+        says_otherwise = _SAYS_OTHERWISE.search(option.help)
         if not option.value and (says_resume or not (says_otherwise or path == "{folder}")):
             return 4, ResumeOption(option, path)
     return None

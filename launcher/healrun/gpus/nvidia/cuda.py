@@ -7,7 +7,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def cuda_uuids(python: str, make_call: MakeCall) -> list[str]:
-    """The host's GPUs, in the order in which CUDA numbers them."""
+    """Return the host's GPUs, in the order in which CUDA numbers them."""
     program = """
 import ctypes, uuid
 cuda, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)

@@ -55,8 +55,12 @@ _READINGS: dict[str, Callable[[Any], Any]] = {
 
 
 class Device:
+    """This reads one GPU through NVML, and collects its Xids."""
+
     def __init__(self, index: int, events: Any) -> None:
-        self.index, self.xids, self.handle = index, list[int](), None
+        self.index = index
+        self.xids = list[int]()
+        self.handle = None
         self.identity: dict[str, Any] = {}
         try:
             # Taken once: while any GPU is lost, looking up the others may fail.
@@ -114,10 +118,12 @@ def main() -> None:
     devices = [Device(index, events) for index in range(pynvml.nvmlDeviceGetCount())]
     # CUDA does not count a GPU that we have no permission to open.
     seen = [device for device in devices if device.handle is not None or device.identity["lost"]]
-    answered, due = 0, 0.0
+    answered = 0
+    due = 0.0
     while True:
         with contextlib.suppress(queue.Empty):
-            answered, due = requests.get(timeout=0.5), 0.0
+            answered = requests.get(timeout=0.5)
+            due = 0.0
         if _take_xids(events, devices) or time.monotonic() >= due:
             print(json.dumps({"answered": answered, "gpus": [device.read() for device in seen]}), flush=True)
             due = time.monotonic() + _SECONDS_BETWEEN_READINGS

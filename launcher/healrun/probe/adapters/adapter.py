@@ -79,7 +79,7 @@ class Adapter:
         self._report(save, done=True)
 
     def offer_split(self, batch: Any, accumulation: Any, possible: bool, second_choice: bool = False) -> None:
-        """`possible`: a split would keep the updates and the schedule. `second_choice`: argparse options are better."""
+        """It is `possible` if the updates and the schedule would stay, and `second_choice` if options are better."""
         if not self.outranked:
             offer = {"batch": batch, "accumulation": accumulation, "possible": possible, "second_choice": second_choice}
             channel.fact("adapter_split", offer)

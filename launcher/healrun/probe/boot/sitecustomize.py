@@ -13,7 +13,8 @@ def _start_probe(folder):  # type: ignore[no-untyped-def]
     # Loaded by path and under a private name: the ranks' environment need not have healrun installed.
     spec = importlib.util.spec_from_file_location("_healrun_probe", os.path.join(folder, "__init__.py"))
     assert spec and spec.loader
-    package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    package = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = package
     spec.loader.exec_module(package)
     package.install()
 

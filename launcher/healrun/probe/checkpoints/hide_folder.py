@@ -26,7 +26,8 @@ class _Builtin:
     def __init__(self, real: Any, around: Callable[[Any, Any], Any]) -> None:
         self.__wrapped__ = real
         self._around = around
-        self.__name__ = self.__qualname__ = real.__name__
+        self.__name__ = real.__name__
+        self.__qualname__ = real.__name__
         self.__module__ = "os"
 
     def __call__(self, path: Any = None) -> Any:

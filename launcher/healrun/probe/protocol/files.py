@@ -26,7 +26,7 @@ _TAIL_SIZE = 65536
 
 
 def content_id_of(file: IO[bytes]) -> str:
-    """A cheap name for a file's content, which follows it through renames, copies and buffers.
+    """Return a cheap name for a file's content, which follows it through renames, copies and buffers.
 
     The tail of a zip file lists the CRC of every record, so little has to be read.
     """
@@ -82,7 +82,7 @@ def is_step_folder(folder: str) -> bool:
 
 
 def holds_state(path: str) -> bool:
-    """Whether a file with no weights in it, saved at a checkpoint's step, is part of that checkpoint."""
+    """Tell whether a file with no weights in it, saved at a checkpoint's step, is part of that checkpoint."""
     folder, name = os.path.split(path.lower())
     likely = _STATE.search(name) or _COUNTER.fullmatch(name) or is_step_folder(folder)
     return bool(likely and not _RESULTS.search(name))
@@ -94,7 +94,7 @@ def pattern_of(path: str) -> str:
 
 
 def hidden_folder(path: str, job: str) -> str:
-    """Beside the checkpoint. A folder of one step's files is itself the checkpoint, and will be rotated."""
+    """Return our folder beside the checkpoint. A folder of one step's files is itself one, and will be rotated."""
     folder = os.path.dirname(path)
     parent = os.path.dirname(folder)
     if is_step_folder(folder) and os.access(parent, os.W_OK) and not os.path.ismount(folder):
@@ -103,5 +103,5 @@ def hidden_folder(path: str, job: str) -> str:
 
 
 def moved(path: str, source: str, target: str) -> str:
-    """Where `path` is after `source`, which may be a folder above it, has been renamed to `target`."""
+    """Return where `path` is after `source`, which may be a folder above it, has been renamed to `target`."""
     return target + path[len(source) :] if path == source or path.startswith(source + os.sep) else path

@@ -94,13 +94,15 @@ class _Loader:
     """This loader has the real one run a module, and then calls the hooks."""
 
     def __init__(self, real: Any, hooks: list[Callable[[Any], None]]) -> None:
-        self._real, self._hooks = real, hooks
+        self._real = real
+        self._hooks = hooks
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
     def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._real
+        module.__loader__ = self._real
+        module.__spec__.loader = self._real
         self._real.exec_module(module)
         for hook in self._hooks:
             hook(module)

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def capturing() -> bool:
-    """Whether a CUDA graph is being recorded, which our own work must stay out of."""
+    """Tell whether a CUDA graph is being recorded, which our own work must stay out of."""
     cuda = sys.modules["torch"].cuda
     return bool(cuda.is_initialized() and getattr(cuda, "is_current_stream_capturing", bool)())
 

@@ -125,7 +125,8 @@ def _fetch(real: Any, fetcher: Any, indices: Any, /) -> Any:
     try:
         return real(fetcher, indices)
     finally:
-        counters.counts[Counter.BATCH_KEY] = counters.counts[Counter.SAMPLE] = 0
+        counters.counts[Counter.BATCH_KEY] = 0
+        counters.counts[Counter.SAMPLE] = 0
 
 
 @guarded

@@ -47,7 +47,8 @@ def next_batch(fetch: Any, iterator: Any) -> Any:
     if skipped and previous is not None:
         batch = previous
     elif skipped:
-        batch = kept["_healrun_ahead"] = fetch(iterator)
+        batch = fetch(iterator)
+        kept["_healrun_ahead"] = batch
     if any(0 <= hung_at - step <= 1 for _, hung_at, _ in _BATCHES):
         kept["_healrun_previous"] = batch
     return batch
