@@ -192,3 +192,21 @@ def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm(start, tmp_path):
     job = start("script.py", launcher=[*unshare, *HEALRUN]).wait_for_files("reaped")
     psutil.Process(job.process.pid).children()[0].terminate()
     job.exits(143)
+
+
+def test_the_supervisor_does_not_take_the_exit_code_of_a_command_that_a_thread_runs(tmp_path):
+    supervisor = """
+        from healrun.slurm import commands
+        from healrun.system.event_loop import EventLoop
+        from healrun.system.processes import Processes
+        loop = EventLoop(on_fault=print)
+        processes = Processes(loop, "a word that is in no environment")
+        for _ in range(10):
+            try:  # its output stays open for a while, so the loop hears of its end before the thread does
+                loop.in_thread(lambda: commands.call("sh", "-c", "echo Access denied >&2; sleep 0.05 & exit 1"))
+            except commands.SlurmError as error:
+                print(error)
+        processes.close()
+    """
+    said = subprocess.check_output([sys.executable, write(tmp_path / "supervisor.py", supervisor)], text=True)
+    assert said.splitlines() == ["Access denied"] * 10

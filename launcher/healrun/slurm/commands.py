@@ -46,8 +46,7 @@ def call(*command: str) -> str:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmError(str(error)) from None
-    # The supervisor's loop may collect the exit code before we do, so the words count too.
-    if done.returncode or (done.stderr.strip() and not done.stdout.strip() and "error" in done.stderr.lower()):
+    if done.returncode:
         raise SlurmError(done.stderr.strip() or done.stdout.strip())
     return done.stdout
 

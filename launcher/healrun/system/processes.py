@@ -19,6 +19,7 @@ from .event_loop import EventLoop
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_WNOTHREAD = 0x20000000  # a command that another thread has started, such as scontrol, is left to that thread
 _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _prctl = ctypes.CDLL(None).prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
@@ -130,7 +131,7 @@ class Processes:
 
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            while (ended := os.waitpid(-1, os.WNOHANG | _WNOTHREAD))[0]:
                 self._unmanaged.discard(ended[0])
                 for child in self.children:
                     if child.pid == ended[0] and child.code is None:
