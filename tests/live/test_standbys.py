@@ -198,3 +198,14 @@ def test_a_tool_that_a_library_starts_in_a_standby_runs_as_anywhere(held, tmp_pa
     """
     standbys(held(library=LIBRARY + starts_a_tool))
     assert (tmp_path / "codes").read_text() == "00"
+
+
+def test_a_library_that_loads_tensors_as_it_is_imported_is_imported_by_the_standby(held, tmp_path):
+    loads = """
+    import io, torch
+    torch.save(torch.ones(1), constants := io.BytesIO())
+    torch.load(io.BytesIO(constants.getvalue()))
+    open("loaded", "a").write("x")
+    """
+    standbys(held(library=LIBRARY + loads))
+    assert (tmp_path / "loaded").read_text() == "xx"

@@ -1,5 +1,8 @@
 """What the probe does about CUDA's errors and graphs, with CUDA's side staged."""
 
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 
 from healrun.probe.protocol.counters import Counter
@@ -40,7 +43,7 @@ def test_a_captured_update_counts_at_each_replay_and_not_in_the_capture(sent, mo
     monkeypatch.setattr(counters, "counts", [0] * len(Counter))
     monkeypatch.setattr(counters, "shared", True)
     monkeypatch.setattr(steps, "_state", steps._State())
-    monkeypatch.setattr(steps, "_describe", lambda number, before: None)
+    monkeypatch.setattr(steps, "_describe", lambda *_: None)
     monkeypatch.setattr(steps, "capturing", lambda: True)
     training, inference, optimizer = Anything(), Anything(), Anything()
     steps._pre_hook(optimizer, (optimizer,), {})
@@ -51,3 +54,19 @@ def test_a_captured_update_counts_at_each_replay_and_not_in_the_capture(sent, mo
     for graph in training, inference, training, training:
         steps._replay(id, graph)
     assert counters.counts[Counter.STEPS] == 3
+
+
+def test_a_saving_thread_sees_a_compiled_update_but_leaves_it_to_the_training_thread_to_count(sent, monkeypatch):
+    monkeypatch.setattr(counters, "counts", [0] * len(Counter))
+    monkeypatch.setattr(counters, "shared", True)
+    monkeypatch.setattr(steps, "_state", steps._State())
+    monkeypatch.setattr(steps, "_describe", lambda *_: None)
+    monkeypatch.setattr(steps, "capturing", lambda: False)
+    monkeypatch.setattr(steps, "optimizers", mock.Mock())
+    for _ in range(2):
+        steps._count_backward(None)
+    steps._state.compiled_update = True
+    with ThreadPoolExecutor() as saver:
+        assert saver.submit(lambda: (steps.position(), steps.in_training_thread())).result() == (1, False)
+    assert counters.counts[Counter.STEPS] == 0
+    assert (steps.position(), steps.in_training_thread(), counters.counts[Counter.STEPS]) == (1, True, 1)

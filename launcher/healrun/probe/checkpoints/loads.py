@@ -43,7 +43,7 @@ def install() -> None:
 
 def _load(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     source = args[0] if args else kwargs.get("f")
-    if PLAN.late["trust_own_checkpoints"] and _is_own(source, _state.last_opened):
+    if PLAN.is_ready and PLAN.late["trust_own_checkpoints"] and _is_own(source, _state.last_opened):
         kwargs["weights_only"] = False
     return watched(lambda: real(*args, **kwargs), source)
 
@@ -75,11 +75,16 @@ def _identify(source: Any, opened: Any) -> tuple[str | None, str | None]:
     return (path if content_id and content_id_at(path) == content_id else None), content_id
 
 
+def _is_checkpoint(path: str | None) -> bool:
+    """A library may load constants of its own as it is imported, which must not stop a standby."""
+    return PLAN.is_ready and path in PLAN.late["checkpoint_files"]
+
+
 @guarded
 def _is_own(source: Any, opened: Any) -> bool:
     """Tell whether this job wrote it. Unpickling runs code, so both the place and the content must agree."""
     path, content_id = _identify(source, opened)
-    return path in PLAN.late["checkpoint_files"] and content_id in PLAN.late["own_content_ids"]
+    return _is_checkpoint(path) and content_id in PLAN.late["own_content_ids"]
 
 
 @protective
@@ -87,7 +92,7 @@ def _report(loaded: Any, source: Any, opened: Any) -> None:
     _state.loads += 1
     if ranks.in_loader_worker() or steps.trained():
         return
-    if _state.loads > _MOST_LOADS_INSPECTED and path_of(source) not in PLAN.late["checkpoint_files"]:
+    if _state.loads > _MOST_LOADS_INSPECTED and not _is_checkpoint(path_of(source)):
         return
     path, content_id = _identify(source, opened)
     kinds = Contents(loaded, path).kinds

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import os
 import time
 import weakref
 from typing import Any
@@ -40,6 +41,7 @@ class _State:
         self.backwards_at_last_step = 0
         self.took_gradients = False  # with torch.autograd.grad, since the last step
         self.training_thread = 0
+        self.backward_thread = (0, 0)  # the process and thread that last took gradients
         self.describe_until = _STEPS_DESCRIBED
         self.compiled_update = False  # one has run that is yet to be counted
         self.counts_late = False  # updates are compiled, and so counted after they have changed the weights
@@ -62,13 +64,11 @@ def install() -> None:
 
 def position() -> int:
     """Return the steps made by this process. A script that uses no torch optimizer has its backward passes counted."""
-    count_compiled_update()
-    return int(counters.counts[Counter.STEPS] or counters.counts[Counter.BACKWARDS])
+    return _steps_made() or int(counters.counts[Counter.BACKWARDS])
 
 
 def trained() -> bool:
-    count_compiled_update()
-    return bool(counters.counts[Counter.STEPS])
+    return bool(_steps_made())
 
 
 def counts_late() -> bool:
@@ -86,12 +86,24 @@ def describe_next_steps() -> None:
 
 @protective
 def count_compiled_update() -> None:
-    if _state.compiled_update and not capturing():
+    """A thread or a forked child that saves may ask for the step, but must not be taken for the one that trains."""
+    if _state.compiled_update and _state.backward_thread == _this_thread() and not capturing():
         before = _state.before_update or OptimizerState()
         _state.compiled_update = False
         _state.counts_late = True
         _state.before_update = None
         _count_step(_first_optimizer(), before=before)
+
+
+def _steps_made() -> int:
+    count_compiled_update()
+    steps = int(counters.counts[Counter.STEPS])
+    uncounted = _state.compiled_update and counters.counts[Counter.BACKWARDS] != _state.backwards_at_last_step
+    return steps + 1 if uncounted else steps
+
+
+def _this_thread() -> tuple[int, int]:
+    return os.getpid(), _thread.get_ident()
 
 
 def _backward(real: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -109,6 +121,7 @@ def _grad(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Some scripts train with this alone. For most it is a part of the loss, and no pass of its own."""
     if not compiling():
         _state.took_gradients = True
+        _state.backward_thread = _this_thread()
     return real(*args, **kwargs)
 
 
@@ -118,6 +131,7 @@ def _count_backward(loss: Any) -> None:
         return
     if not counters.shared:
         ranks.announce()
+    _state.backward_thread = _this_thread()
     count_compiled_update()
     counts = counters.counts
     described = counts[Counter.STEPS] < _state.describe_until and (_state.counts_late or not counts[Counter.STEPS])
