@@ -51,7 +51,7 @@ class Cluster:
         self._present = {me.id}
         self._expected: list[str] = []  # the nodes that followed the last leader
         self._pending: _Pending | None = None  # only the leader's latest request still matters
-        self._handlers: dict[str, Callable[[Any], Any]] = {}
+        self._handlers: dict[str, tuple[Request[Any, Any], Callable[[Any], Any]]] = {}
         self._listeners: dict[str, tuple[Broadcast[Any], Callable[[Any], None]]] = {}
         self._published: dict[str, dict[str, Any]] = {}
         self._numbers = itertools.count(1)
@@ -98,7 +98,7 @@ class Cluster:
         self._answers = answers
         self._waiting_for = set(asked) - {self.me.id}
         self._awaited = self._request(request, question, asked)
-        mine = {self.me.id: self._handlers[request.name](question)} if self.me.id in asked else {}
+        mine = {self.me.id: self._answer(request, question)} if self.me.id in asked else {}
         if self._waiting_for:
             self._loop.run_until(lambda: not self._waiting_for or self.term != term or give_up(), tick=0.1)
         self.check_term(term)
@@ -108,7 +108,7 @@ class Cluster:
     def order(self, request: Request[Question, None], question: Question) -> None:
         """Send a request to every node, and serve it on this one, with no wait for the others."""
         self._request(request, question, list(self._present))
-        self._handlers[request.name](question)
+        self._answer(request, question)
 
     def check_term(self, term: int) -> None:
         if self.term != term or not self.leading:
@@ -137,17 +137,17 @@ class Cluster:
         return self._pending is not None
 
     def handle(self, request: Request[Question, Answer], handler: Callable[[Question], Answer]) -> None:
-        self._handlers[request.name] = handler
+        self._handlers[request.name] = request, handler
 
-    def serve(self, *requests: Request[Any, Any]) -> bool:
-        """Answer the leader's request, if it is one of these. Return whether it was."""
+    def serve(self) -> bool:
+        """Answer the leader's request, and return whether there was one."""
         pending = self._pending
-        request = next((request for request in requests if pending and request.name == pending.topic), None)
-        if not (pending and request):
+        if not pending:
             return False
         term = self.term
         self._pending = None
-        answer = self._handlers[request.name](wire.read(pending.value, request.question))
+        request, handler = self._handlers[pending.topic]
+        answer = handler(wire.read(pending.value, request.question))
         if self.term == term:
             self._send("answer", number=pending.number, value=answer)
         return True
@@ -171,6 +171,10 @@ class Cluster:
         if here_too:
             _, listener = self._listeners[topic.name]
             listener(value)
+
+    def _answer(self, request: Request[Question, Any], question: Question) -> Any:
+        _, handler = self._handlers[request.name]
+        return handler(question)
 
     def _request(self, request: Request[Question, Any], question: Question, nodes: list[str]) -> int:
         self.check_term(self.term)

@@ -52,13 +52,15 @@ class Gpus:
         devices = plan.switches.devices
         return min(ranks, len(devices)) if devices and ranks <= len(self.host.given) else ranks
 
-    def before_attempt(self) -> None:
+    def wait_for_free_memory(self) -> None:
         """The driver frees a dead process's memory a little later. Starting sooner would look like an OOM."""
         deadline = time.monotonic() + _SECONDS_TO_FREE
         while self.of_rank and not self._memory_is_freed() and time.monotonic() < deadline:
             self._signals.wait(0.1)
             if self._signals.stopped_by:
                 break
+
+    def begin_attempt(self) -> None:
         readings = self.host.monitor.latest()
         self._used_at_rest = {reading.id: reading.used or 0 for reading in readings}
         self._xids_before = {reading.id: len(reading.xids) for reading in readings}

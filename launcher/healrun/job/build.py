@@ -67,7 +67,9 @@ def run_job(settings: Settings, command: Sequence[str], drill: Drill | None = No
             return [sharing, *leaders_watchers(context)] if cluster.leading else [sharing]
 
         attempts = AttemptBuilder(settings, core, machine, checkpoints, job_watchers, drill)
-        before = BeforeAttempt(cluster, job, checkpoints.restorer, attempts.build, settings.master_port, core.warn)
+        before = BeforeAttempt(
+            cluster, job, checkpoints.restorer, machine.gpus, attempts.build, settings.master_port, core.warn
+        )
         after = AfterAttempt(
             cluster, job, checkpoints.sharing, machine.gpus, machine.sources, core.signals, settings.limits
         )
@@ -140,9 +142,11 @@ def _leader(
         Endings(cluster, job, membership, requeue, signals),
     )
 
+    best_at_arrival: dict[str, int] = {}
+
     def watchers(context: AttemptContext) -> list[Watcher]:
         tracker = checkpoints.tracker
-        newcomers = NewcomerWatcher(context, cluster, job, tracker.catalog, placer)
+        newcomers = NewcomerWatcher(context, cluster, job, tracker.catalog, placer, best_at_arrival)
         return [AllocationWatcher(context, requeue, job, tracker), newcomers] if allocation else [newcomers]
 
     return leader, watchers

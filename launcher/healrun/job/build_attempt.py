@@ -55,7 +55,7 @@ class AttemptBuilder:
         tracker = self.checkpoints.tracker
         alone = core.cluster.alone
         tracker.begin_attempt(state.attempt)
-        machine.gpus.before_attempt()
+        machine.gpus.begin_attempt()
 
         probes = ProbeServer(core.loop, core.warn, state.first_rank(core.cluster.me.id))
         spec = self._spec(order, probes.address)

@@ -19,14 +19,21 @@ class NewcomerWatcher(Watcher):
     watches_other_nodes = True
 
     def __init__(
-        self, context: AttemptContext, cluster: Cluster, job: CurrentJob, catalog: Catalog, placer: Placer
+        self,
+        context: AttemptContext,
+        cluster: Cluster,
+        job: CurrentJob,
+        catalog: Catalog,
+        placer: Placer,
+        best_at_arrival: dict[str, int],
     ) -> None:
+        """`best_at_arrival` lasts for the job, and gets the best checkpoint's step as each node is first seen."""
         super().__init__(context)
         self._cluster = cluster
         self._job = job
         self._catalog = catalog
         self._placer = placer
-        self._best_at_arrival: dict[str, int] = {}  # the best checkpoint's step, by node
+        self._best_at_arrival = best_at_arrival
         self._weighed: object = None
 
     def poll(self, now: float) -> Diagnosis | None:

@@ -5,23 +5,12 @@ import time
 from ..cluster.cluster import Cluster
 from ..system.event_loop import EventLoop
 from ..system.signals import Signals
-from . import requests
+from ..watchers.hangs import DESCRIBE_RANKS
 from .current_job import CurrentJob
 from .ending import NodeEnder
 from .requests import AttemptStatus
 
 _SECONDS_TO_WIND_UP = 15.0  # on top of the ranks' grace time, for the leader to end the job
-_SERVED = (
-    requests.INSPECT,
-    requests.STOP_RANKS,
-    requests.GET_SNAPSHOT,
-    requests.TAKE_OVER_FILES,
-    requests.POOL_CHECKPOINTS,
-    requests.REVIEW,
-    requests.PREPARE,
-    requests.START,
-    requests.END,
-)
 
 
 class NodeAgent:
@@ -43,9 +32,10 @@ class NodeAgent:
         """Do the next thing that the leader asks."""
         cluster = self._cluster
         signals = self._signals
-        if cluster.serve(*_SERVED):
+        if cluster.is_asked_for(DESCRIBE_RANKS):
+            cluster.drop_request()  # it is for an attempt that is over here
+        if cluster.serve():
             return
-        cluster.drop_request()  # it is for an attempt that is over here
         if signals.stopped_by:
             patience = self._grace + _SECONDS_TO_WIND_UP if self._job.attempt else 0
             self._leave_by = min(self._leave_by, time.monotonic() + patience)

@@ -18,7 +18,7 @@ from .requests import STATUS, AttemptStatus
 
 
 class Phase(Enum):
-    """An attempt goes through these in order. A stop signal skips the inspection."""
+    """An attempt goes through these in order. After a success or a stop signal, nothing is inspected."""
 
     RUNNING = "running"
     INSPECTING = "inspecting"  # it is over, but the survivors still run, and can be asked things
@@ -109,7 +109,8 @@ class Attempt:
         elif cluster.leading:
             over = self._weigh_statuses()
         else:
-            self._loop.guard(lambda: cluster.serve(DESCRIBE_RANKS))
+            if cluster.is_asked_for(DESCRIBE_RANKS):
+                self._loop.guard(cluster.serve)
             # Any other request shows that the leader has gone on to the end of the attempt.
             over = self._monitor.is_stopped or (cluster.has_request and not cluster.is_asked_for(DESCRIBE_RANKS))
         if over and self.phase is Phase.RUNNING:

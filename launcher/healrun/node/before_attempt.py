@@ -7,6 +7,7 @@ from healrun_policies import Grade
 
 from ..checkpoints.restore import Restorer
 from ..cluster.cluster import Cluster
+from ..gpus.assignment import Gpus
 from ..ranks.ports import Port
 from ..ranks.spec import World
 from ..record.warnings import Warn
@@ -16,13 +17,14 @@ from .requests import Preparation, Ready, Start
 
 
 class BeforeAttempt:
-    """This puts the checkpoint in place and reserves rank 0's port, and runs each attempt that the leader starts."""
+    """This gets the checkpoint, the GPUs and rank 0's port ready, and runs each attempt that the leader starts."""
 
     def __init__(
         self,
         cluster: Cluster,
         job: CurrentJob,
         restorer: Restorer,
+        gpus: Gpus,
         new_attempt: Callable[[Start], Attempt],
         master_port: int | None,
         warn: Warn,
@@ -30,6 +32,7 @@ class BeforeAttempt:
         self._cluster = cluster
         self._job = job
         self._restorer = restorer
+        self._gpus = gpus
         self._new_attempt = new_attempt
         self._master_port = master_port  # the one that the user asked for
         self._warn = warn
@@ -46,6 +49,7 @@ class BeforeAttempt:
             altering = any(remedy.grade == Grade.ALTERING for remedy in order.remedies)
             pinned = restorer.pin(state.job) if altering else None
             self._job.reporter.decision(order.remedies, checkpoint, pinned)
+        self._gpus.wait_for_free_memory()
         self.release_port()
         if state.nodes[0] == self._cluster.me.id:
             self._port = Port(self._master_port)
@@ -58,6 +62,7 @@ class BeforeAttempt:
             self._warn_of_differences_from_torchrun(order.port)
         self._job.attempt = self._new_attempt(order)
         self._job.attempt.run()
+        self.release_port()  # rank 0 may be on another node of this host next time
 
     def release_port(self) -> None:
         if self._port:
