@@ -1,4 +1,4 @@
-"""The commands' own output."""
+"""Prints the commands' own output."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from ..system.text import printable
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    """They may quote a rank, whose text must neither steer the terminal nor trip over its encoding."""
+    """The lines may quote a rank, whose text must neither steer the terminal nor trip over its encoding."""
     output = "".join(f"{printable(line)}\n" for line in lines)
     sys.stdout.buffer.write(output.encode(sys.stdout.encoding, "backslashreplace"))
 

@@ -1,4 +1,4 @@
-"""Lets one side of a split job go on: the first to create a file in a folder that both sides see."""
+"""Lets one side of a split job go on: the first to take a lease on a disk that both sides see."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from ..probe.protocol.files import PRIVATE
 
 
 class Lease:
-    """A lease is a file on the shared disk. Only that side of a split job which takes it may go on."""
+    """A lease is a folder on the shared disk. Only that side of a split job which creates it may go on."""
 
     def __init__(self, node: str) -> None:
         self._node = node
@@ -23,6 +23,7 @@ class Lease:
                 self._folders.append(folder)
 
     def shared_with(self, nodes: Collection[str]) -> str | None:
+        """Return a folder in which all these nodes have signed in."""
         for folder in self._folders:
             with contextlib.suppress(OSError):
                 if {f"node-{node}" for node in nodes} <= set(os.listdir(folder)):  # a listing is not cached by NFS
@@ -30,7 +31,7 @@ class Lease:
         return None
 
     def take(self, folder: str, number: int, side: Collection[str]) -> bool:
-        """`number` counts the leases that the job has taken, so both sides of one split ask for the same."""
+        """Try to take the job's lease of this number, which both sides ask for. Return whether this side has it."""
         lease = os.path.join(folder, f"lease-{number}")
         with contextlib.suppress(OSError):
             os.mkdir(lease)  # atomic on every shared file system
@@ -41,10 +42,10 @@ class Lease:
         return False
 
     def clear(self) -> None:
-        """Clear up at the job's end. A lease stays: its loser may only look dead, and have yet to ask."""
+        """Clear up at the job's end, but no folder with a lease: its loser may only look dead, and have yet to ask."""
         for folder in self._folders:
             with contextlib.suppress(OSError):
-                names = [name for name in os.listdir(folder) if "." not in name]  # backups may begin like ours
+                names = [name for name in os.listdir(folder) if "." not in name]  # a backup's name has a dot
                 if any(name.startswith("lease-") for name in names):
                     continue
                 for sign_in in (name for name in names if name.startswith("node-")):

@@ -61,17 +61,17 @@ class RequeueFile:
     def write(self, state: RequeueState) -> None:
         """Raise OSError if the file cannot be written."""
         data = json.loads(json.dumps(msgspec.to_builtins(to_stored(state), str_keys=True, enc_hook=str)))
-        job = data["briefing"]["standing"]
+        job = data["briefing"]["standing"]  # format 1's keys for the snapshot and its state
         for holder, name in (data, "diagnosis"), (job, "history"), (job, "script"):
             holder[name] = self._redact(holder[name])
-        # The next allocation acts on these, so they must stay as they are.
+        # The wandb run and Hydra's folder stay as they are, since the next allocation uses them.
         job["script"]["facts"].update(kept_facts(state.snapshot.state.script))
         self.path.parent.mkdir(exist_ok=True)
         write_atomically(self.path, json.dumps(data), sync=True)
 
 
 def path_for(slurm_job: str, settings: Settings, env: Mapping[str, str]) -> Path:
-    """A batch script may hold several commands. Those of one job's nodes may differ in their arguments."""
+    """Return this command's file. On several nodes the key leaves out the arguments, which may differ by node."""
     step = env.get("SLURM_STEP_ID", "")
     words = [step, *settings.command[-1:]] if step and settings.rendezvous else [*settings.command, *settings.args]
     digest = hashlib.sha256(json.dumps(words).encode()).hexdigest()[:12]

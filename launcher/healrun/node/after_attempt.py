@@ -59,7 +59,10 @@ class AfterAttempt:
         )
 
     def review(self, diagnosis: Diagnosis) -> Diagnosis:
-        """Answer REVIEW with what this node's GPUs have to say, and no other evidence. It is worked out once."""
+        """Answer REVIEW: add what this node's GPUs show, and drop the other evidence to keep the answer small.
+
+        It is worked out once, since it may run a self-test and put a GPU in quarantine.
+        """
         state = self._job.state
         if state.attempt not in self._reviews:
             bare = replace(diagnosis, evidence=Evidence())
@@ -68,6 +71,7 @@ class AfterAttempt:
         return self._reviews[state.attempt]
 
     def _node_remedies(self) -> tuple[Remedy, ...]:
+        """Return the choice of GPUs that is in force, or make the first one if this node has run no attempt."""
         state = self._job.state
         me = self._cluster.me
         if self._job.attempt or "exclude_gpu" in self._limits.disabled:

@@ -21,21 +21,21 @@ class NanWatcher(Watcher):
         super().__init__(context)
         self._tracker = tracker
         self._bad: dict[int, messages.BadLoss] = {}  # the first of each rank
-        self._verdict: str | None = None
+        self._verdict: str | None = None  # what the first NonFinite message says
         self._agreed: dict[ProbedProcess, float] = {}  # the ranks that have reached that verdict, and when
-        self._behind_error: dict[int, messages.NanBehindError] = {}  # by rank
+        self._nan_before_error: dict[int, messages.NanBehindError] = {}  # by rank
 
     def on_message(self, process: ProbedProcess, message: Message) -> None:
         match message:
             case messages.BadLoss():
                 self._bad.setdefault(process.best_rank, message)
-            case messages.WeightsSound():  # so whatever came before did no harm
+            case messages.WeightsSound():  # so earlier bad losses did no harm
                 self._bad = {rank: bad for rank, bad in self._bad.items() if bad.step >= message.step}
             case messages.NonFinite():
                 self._verdict = self._verdict or message.what
                 self._agreed.setdefault(process, message.at)
             case messages.NanBehindError():
-                self._behind_error[process.best_rank] = message
+                self._nan_before_error[process.best_rank] = message
 
     def poll(self, now: float) -> Diagnosis | None:
         if not self._verdict:
@@ -56,7 +56,7 @@ class NanWatcher(Watcher):
             return self._blame(diagnosis)
         if diagnosis.cause not in (Cause.USER_ERROR, Cause.DEVICE_ASSERT, Cause.UNKNOWN):
             return diagnosis
-        behind = None if diagnosis.rank is None else self._behind_error.get(diagnosis.rank)
+        behind = None if diagnosis.rank is None else self._nan_before_error.get(diagnosis.rank)
         what = behind.what if behind else self._verdict
         # After a device assert nothing can be read from the GPU, so a bad loss just before it has to do.
         recent = any(bad.step >= self.probes.steps - 1 for bad in self._bad.values())
@@ -68,14 +68,14 @@ class NanWatcher(Watcher):
     def _blame(self, diagnosis: Diagnosis) -> Diagnosis:
         """After the all-reduce every rank has NaN. The one that had it a step sooner is where it began."""
         first = min((bad.step for bad in self._bad.values()), default=self.probes.steps)
-        origins = sorted(rank for rank, bad in self._bad.items() if bad.step == first)
+        first_ranks = sorted(rank for rank, bad in self._bad.items() if bad.step == first)
         began_at = self._tracker.base_step + first
         diagnosis = diagnosis.with_facts(Facts(nan=diagnosis.summary, began_at=began_at))
-        if not origins:
-            shared = any(each.in_weights for each in self._behind_error.values()) and len(self.probes.ranks) > 1
+        if not first_ranks:
+            shared = any(each.in_weights for each in self._nan_before_error.values()) and len(self.probes.ranks) > 1
             return replace(diagnosis, rank=None) if shared else diagnosis
-        first_in = self._bad[origins[0]].where
-        rank = origins[0] if len(origins) == 1 else None
+        first_in = self._bad[first_ranks[0]].where
+        rank = first_ranks[0] if len(first_ranks) == 1 else None
         where = f", in {first_in}" if first_in else ""
         began = f"began on rank {rank}" if rank is not None else "showed on several ranks at once"
         summary = f"{diagnosis.summary}; it {began} in step {began_at + 1:,}{where}"

@@ -1,4 +1,4 @@
-"""The remedies that move ranks between GPUs, which are known by UUID."""
+"""These remedies move ranks between GPUs. A GPU is named by its UUID."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,6 +19,7 @@ def swap(diagnosis: Diagnosis, history: History) -> Iterator[Remedy]:
     used = diagnosis.evidence.gpus
     spare_gpus = diagnosis.evidence.spare_gpus
     streak = streak_on(diagnosis, history)
+    # A job that progresses between failures gets more benefit of the doubt: three in a row on one rank.
     due = history.repeats(diagnosis.cause) or (len(streak) >= 3 and len({d.rank for d in streak}) == 1)
     if diagnosis.known.gpu not in used or not due or history.recently("swap_gpus"):
         return
@@ -32,16 +33,16 @@ def swap(diagnosis: Diagnosis, history: History) -> Iterator[Remedy]:
 
 
 def avoid_at_start(given: Sequence[str], unfit: Sequence[str], ranks: int, may_restart: bool) -> list[Remedy]:
-    """Return remedies for the first attempt; none if the unfit GPUs cannot be avoided."""
+    """Return the remedies that keep the first attempt off unfit GPUs, if there are any and that can be done."""
     fit = [uuid for uuid in given if uuid not in unfit]
     if not unfit or not fit:
         return []
     exclude = Remedy("exclude_gpu", Grade.EXACT, "an unfit GPU is left out", overrides=Overrides(devices=fit))
-    if not len(fit) < ranks <= len(given):
+    if len(fit) >= ranks or ranks > len(given):  # enough are left, or the ranks share GPUs anyway
         return [exclude]
     return [exclude, scout(len(fit))] if may_restart else []
 
 
 def scout(world_size: int) -> Remedy:
-    """How to keep the global batch is unknown until the script has run. So it runs, but not through its first step."""
+    """Return a remedy that runs the script on fewer ranks only up to its first step, to learn its batch size."""
     return Remedy("scout", Grade.EXACT, "", overrides=Overrides(scout=True, world_size=world_size))

@@ -1,4 +1,4 @@
-"""In a drill, keeps each file that was there before it, as the script is about to overwrite or remove it."""
+"""During `healrun drill`, preserves each file from before the drill that the script overwrites or removes."""
 
 from __future__ import annotations
 
@@ -61,13 +61,13 @@ def _keep(path: str, in_place: bool = False) -> None:
         pass
     except OSError as error:
         channel.send(Unprotected(path=path, error=error.strerror))
-        os._exit(1)  # a drill is not worth a checkpoint
+        os._exit(1)  # the drill ends rather than lose the user's file
     finally:
         _busy.pop()
 
 
 def _copy(path: str, kept: str, in_place: bool) -> None:
-    """A link would be overwritten with the file."""
+    """Link the file; or copy it if it will be overwritten in place, since a link would change with it."""
     try:
         if not in_place:
             return os.link(path, kept, follow_symlinks=False)

@@ -1,4 +1,4 @@
-"""Reports each checkpoint file that torch.save writes, and whether its weights hold NaN."""
+"""Reports each checkpoint file that torch.save or a framework writes, and whether its weights hold NaN."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from . import backups, sidecars
 from .contents import Contents
 
 _MOST_FILES_A_STEP = 128  # more than this is a cache or a dump of results
+_MOST_KEPT = 7  # of earlier buffers that wait for a file, and of the files that each may have gone to
 _STEPS_TO_REACH_A_FILE = 20  # a buffer that takes longer was meant for the network
 
 
@@ -29,10 +30,10 @@ class _State:
 
     def __init__(self) -> None:
         self.numbers = itertools.count()
-        self.muted: list[None] = []  # one for each block that has asked for it, in whichever thread
+        self.muted: list[None] = []  # one entry for each `muted` block that is open
         self.step = 0
         self.files_in_step = 0
-        self.background: dict[str, int] = {}  # the step of the checkpoint that a thread writes, by each name in it
+        self.background: dict[str, int] = {}  # the step of a thread's save under way, by each name's pattern
         self.waiting: list[Save] = []  # saves whose bytes have yet to reach their file
 
 
@@ -66,8 +67,8 @@ class Save:
             backups.watch(self.path)
             content_id = content_id_at(self.path)
             # A buffer that went to the system's temporary folder is about to be moved to its real place.
-            passing = self.content_id and os.path.dirname(self.path) == _temporary_folder()
-            backup = None if self.nan or passing else backups.keep(self.path)
+            in_transit = self.content_id and os.path.dirname(self.path) == _temporary_folder()
+            backup = None if self.nan or in_transit else backups.keep(self.path)
             steps.describe_next_steps()
             sidecars.saved(self.path, self.step)
         channel.send(Saved(number=self.number, content_id=content_id, backup=backup))
@@ -124,7 +125,7 @@ def _begin(saved: Any, target: Any) -> Save | None:
     if path and os.path.exists(path) and not os.path.isfile(path):
         return None  # /dev/null, a pipe
     contents = Contents(saved, path)
-    if not contents.kinds or (contents.kinds == {"extra"} and not steps.position()) or not _room_for_another():
+    if not contents.kinds or (contents.kinds == {"extra"} and not steps.position()) or not _count_within_limit():
         return None
     return Save(path, contents.kinds, _first_nan(contents))
 
@@ -143,7 +144,7 @@ def _temporary_folder() -> str:
     return os.path.realpath(tempfile.gettempdir())
 
 
-def _room_for_another() -> bool:
+def _count_within_limit() -> bool:
     step = steps.position()
     if step != _state.step:
         _state.step = step
@@ -171,13 +172,13 @@ def _end(save: Save, target: Any, complete: bool) -> None:
     if complete and not save.path:
         save.content_id = content_id_in(target)
         if save.content_id:
-            _state.waiting[:] = [*_state.waiting[-7:], save]
+            _state.waiting[:] = [*_state.waiting[-_MOST_KEPT:], save]
 
 
 def _opening(path: Any, mode: Any, flags: int) -> None:
     if _state.waiting and flags & (os.O_WRONLY | os.O_RDWR) and (name := path_of(path)):
         for save in _state.waiting:
-            save.candidates = [*save.candidates[-7:], name]
+            save.candidates = [*save.candidates[-_MOST_KEPT:], name]
 
 
 @protective

@@ -1,4 +1,4 @@
-"""Keeps the attempts one experiment, with one wandb run and one Hydra folder."""
+"""Makes every attempt use the first one's wandb run and Hydra folder."""
 
 from __future__ import annotations
 
@@ -40,5 +40,5 @@ def _keep_hydra_folder(config: Any) -> None:
     name = f"hydra {os.environ.get('RANK', ranks.rank())}"
     if earlier := channel.kept(name):
         with read_write(config.hydra.run):
-            config.hydra.run.dir = earlier.replace("${", "\\${")
+            config.hydra.run.dir = earlier.replace("${", "\\${")  # or OmegaConf would interpolate it
     channel.keep(name, os.path.abspath(config.hydra.run.dir))

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 HIDDEN = ".healrun"
 BACKUP_SUFFIX = ".spare"
-PRIVATE = 0o700  # of a job's own folder in there, which may stand outside the folder that shielded its files
+PRIVATE = 0o700  # the mode of a job's folder in there. Backups may lie outside a folder that shields the originals
 
 _STEP_FOLDER = re.compile(r"(tmp.)?(checkpoint|ckpt|(global.)?step|epoch|iter(ation)?)[-_=]?\d+(.tmp)?")
 _STATE = re.compile(
@@ -94,7 +94,7 @@ def pattern_of(path: str) -> str:
 
 
 def hidden_folder(path: str, job: str) -> str:
-    """Return our folder beside the checkpoint. A folder of one step's files is itself one, and will be rotated."""
+    """Return the job's hidden folder beside a file, or one level up from a step's folder, which may be deleted."""
     folder = os.path.dirname(path)
     parent = os.path.dirname(folder)
     if is_step_folder(folder) and os.access(parent, os.W_OK) and not os.path.ismount(folder):
