@@ -24,7 +24,7 @@ def test_a_killed_rank_and_its_standby_leave_the_whole_gpu_to_the_next_attempt(t
             gibibytes = min(30, psutil.virtual_memory().total // 4 >> 30)
             pinned = [torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True) for _ in range(gibibytes)]
         def standbys_so_far():
-            return sum(path.read_text().count('"ready": 1') for path in Path().glob(".healrun/*/journal-*"))
+            return sum(path.read_text().count('"ready": 1') for path in Path(".healrun").glob("*/journal-*"))
         def after_step():
             restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
             if step == 4 * restarts + 6 and restarts < 10:

@@ -82,7 +82,7 @@ def test_a_standby_holds_no_cuda_context_and_trains_on_the_gpu(train, tmp_path, 
         import greedy
         def after_step():
             if step == 6 and once():
-                while not any('"ready": 1' in path.read_text() for path in Path().glob(".healrun/*/journal-*")):
+                while not any('"ready": 1' in path.read_text() for path in Path(".healrun").glob("*/journal-*")):
                     time.sleep(0.1)
                 import psutil
                 family = psutil.Process().parent().children()

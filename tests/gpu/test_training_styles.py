@@ -54,7 +54,7 @@ def test_steps_are_counted_with_a_compiled_model_and_optimizer(train):
             for _ in range(2):  # so that steps are not the same as backward passes
                 torch.compiler.cudagraph_mark_step_begin()
                 (nn.functional.mse_loss(model(x.cuda()), y.cuda()) / 2).backward()
-            update()
+            update() if optimizer.state else optimizer.step()  # nor would a momentum buffer
             optimizer.zero_grad(set_to_none=False)
             return True
     """

@@ -30,7 +30,7 @@ def die():
 
 def wait_for_standbys():
     def this_attempt():
-        (journal,) = Path().glob(".healrun/*/journal-*")
+        (journal,) = Path(".healrun").glob("*/journal-*")
         return journal.read_text().rpartition('"event": "attempt"')[2]
 
     while f'"ready": {os.environ["LOCAL_WORLD_SIZE"]}' not in this_attempt():
