@@ -14,6 +14,9 @@ from pathlib import Path
 
 import psutil
 
+from healrun.record import journal
+from healrun.record.report import build_report
+
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "tests" / "jobs" / "train.py"
 HEALRUN = [sys.executable, "-m", "healrun"]
@@ -141,7 +144,8 @@ class Job:
 
     @property
     def report(self):
-        return json.loads(subprocess.check_output([*HEALRUN, "report", "--json"], cwd=self.folder))
+        """This is what `healrun report --json` prints, without the second that a process would take."""
+        return json.loads(json.dumps(build_report(journal.read(journal.find(self.folder, None)))))
 
     @property
     def attempts(self):

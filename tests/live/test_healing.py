@@ -1,5 +1,6 @@
 """Failures are put down to the right rank and cause, and cured."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -38,6 +39,7 @@ def test_a_killed_rank_is_named_whatever_was_printed(train, clean):
         "resuming from out/epoch_1.pt (step 8, checked)",
     ]
     assert not job.says("not exact")
+    assert json.loads(subprocess.check_output([*HEALRUN, "report", "--json"], cwd=job.folder)) == job.report
     text = subprocess.check_output([*HEALRUN, "report"], cwd=job.folder, text=True)
     assert "killed: rank 1 was killed by SIGKILL" in text and "resumed from out/epoch_1.pt" in text
 

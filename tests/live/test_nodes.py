@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from harness import ACCUMULATES, HEALRUN, KILL_AT_10, TORCHRUN, TRAIN, free_port, plug_in, wait_for, write
+from healrun.record import journal
+from healrun.record.report import build_report
 
 SHOW = """
     import json, os
@@ -51,8 +53,7 @@ class Nodes:
     def journals(self):
         """The story as each node's own journal tells it."""
         paths = sorted(self.folder.glob(".healrun/*/journal-*.jsonl"))
-        command = [*HEALRUN, "report", "--json"]
-        reports = [json.loads(subprocess.check_output([*command, path])) for path in paths]
+        reports = [build_report(journal.read(path)) for path in paths]
         return [[(a["number"], a["cause"], a["rank"], a["remedies"]) for a in r["attempts"]] for r in reports]
 
 
@@ -376,10 +377,10 @@ def test_ctrl_c_on_one_node_stops_them_all(nodes):
 
 
 def test_too_few_nodes_wait_for_a_replacement_and_then_stop(nodes):
-    first, second = nodes.train(HELD_AT_10, conf="join_timeout=6")
+    first, second = nodes.train(HELD_AT_10, conf="join_timeout=20")  # it also bounds the start, with its imports
     first.wait_for_files("held-0", "held-1").wait_until_all_know_of("epoch_1.pt")
     second.end()
-    assert first.fails().says("after 6 s, the job needs 2 nodes and has 1")
+    assert first.fails().says("after 20 s, the job needs 2 nodes and has 1")
     assert first.says("last good checkpoint: out/epoch_1.pt")
 
 
