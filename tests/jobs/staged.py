@@ -49,6 +49,7 @@ def points():
 
 def loss_of(net, x, y, step):
     if step >= setting("OOM_FROM", 999) and len(x) > 4:
+        Path("oom.done").touch()
         raise RuntimeError("CUDA out of memory.")
     loss = nn.functional.mse_loss(net(x), y)
     return loss * float("nan") if step == setting("NAN_AT", -1) and once("nan") else loss
@@ -58,7 +59,7 @@ def after_step(step):
     if RANK == 0:
         with open("steps.log", "a") as log:
             print(step, file=log)
-    if step == setting("OOM_FROM", -1) and once("standbys"):
+    if step == setting("OOM_FROM", -1) and not Path("oom.done").exists():
         wait_for_standbys()
     if step == setting("KILL_AT") and setting("WORLD_SIZE", 1) - 1 == RANK and once("kill"):
         die()

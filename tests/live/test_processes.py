@@ -96,7 +96,9 @@ def test_a_gloo_thread_that_is_late_does_not_abort_a_finished_rank(run, tmp_path
 def test_a_second_ctrl_c_cuts_the_grace_short(run):
     job = run(STUBBORN, "--shutdown-timeout 1000").wait_for_files("ready0")
     wait_for(lambda: job.process.send_signal(signal.SIGINT) or job.process.poll(), "the end")
-    assert job.exits(130).processes() == []
+    # A last Ctrl-C may come as Python shuts down. A shell shows both as 130.
+    assert job.process.returncode in (130, -signal.SIGINT)
+    assert job.says("stopped by SIGINT") and job.processes() == []
 
 
 def test_ranks_get_their_grace_and_keep_their_children_through_it(train):

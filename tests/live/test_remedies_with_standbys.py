@@ -173,5 +173,5 @@ def test_a_kill_a_hang_and_nan_with_all_that_torch_imports(train, clean):
             return output * float("nan") if last_rank() and step == 11 and once("nan") else output
     """
     job = train(faults, ranks=2, flags="--hang-timeout 2")
-    assert remedies_and_starts(job) == [("restart", 2 * WARM), ("resume", 2 * WARM), ("trace_nan", COLD)]
+    assert remedies_and_starts(job) == [("restart", 2 * WARM), ("resume", 2 * WARM), ("trace_nan", 2 * WARM)]
     assert (job.failures, job.result["weights"]) == ([("killed", 1), ("hang", 1), ("non_finite", 1)], clean)

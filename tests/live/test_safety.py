@@ -37,7 +37,7 @@ def open_folder():
         yield Path(folder)
 
 
-def test_another_user_can_neither_read_the_record_nor_speak_on_the_channel(start, open_folder):
+def test_another_user_can_neither_read_the_record_nor_speak_on_the_channel(open_folder, start):
     source = """
         import os, pathlib, time
         pathlib.Path("plan").write_text(os.environ["_HEALRUN_PLAN"])
@@ -46,7 +46,7 @@ def test_another_user_can_neither_read_the_record_nor_speak_on_the_channel(start
             time.sleep(0.02)
     """
     write(open_folder / "script.py", source)
-    job = start("script.py", open_folder, umask=0).wait_for_files("ready")
+    job = start("script.py", open_folder, expects="the owner", umask=0).wait_for_files("ready")
     (journal,) = open_folder.glob(".healrun/*/journal-*")
 
     def speak(words):

@@ -1,7 +1,6 @@
 """Rules about the source that neither ruff nor import-linter can hold."""
 
 import ast
-import dataclasses
 import re
 import subprocess
 import sys
@@ -64,11 +63,8 @@ def test_only_the_catalog_changes_the_state_of_a_checkpoint():
 
 
 def test_the_policies_know_every_fact_that_a_probe_may_report():
-    def names(view):
-        return {field.name for field in dataclasses.fields(view)}
-
-    assert set(typing.get_args(probe_facts.ScriptFact)) <= names(ScriptFacts)
-    assert set(probe_facts.ErrorFacts.__annotations__) <= names(Facts)
+    assert set(typing.get_args(probe_facts.ScriptFact)) <= set(ScriptFacts.__annotations__)
+    assert set(probe_facts.ErrorFacts.__annotations__) <= set(Facts.__annotations__)
 
 
 def test_mypy_catches_a_misspelt_field_at_every_boundary(tmp_path):

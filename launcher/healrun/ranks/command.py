@@ -105,7 +105,6 @@ class CommandBuilder:
             raise_file_limit=switches.raise_file_limit,
             recompute_blocks=switches.recompute_blocks,
             skips=switches.skips,
-            trace_nan_at=switches.trace_nan_at,
         )
 
     def _late(self, spec: LaunchSpec, extra: ExtraArgs) -> Late:
@@ -136,6 +135,7 @@ class CommandBuilder:
             scout=switches.scout,
             static_graph=switches.static_graph,
             taken_port=switches.taken_port or endpoint_port,
+            trace_nan_at=switches.trace_nan_at,
             trust_own_checkpoints=switches.trust_own_checkpoints,
             workers=switches.workers,
         )

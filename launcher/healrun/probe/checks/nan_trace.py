@@ -16,7 +16,6 @@ from ..runtime.plan import PLAN
 from ..training import optimizers, steps, weights
 from ..training.async_read import capturing
 
-_FAILED_STEP = PLAN.at_import["trace_nan_at"]
 _STEPS_EITHER_SIDE = 30
 
 
@@ -32,14 +31,18 @@ _state = _State()
 
 
 def install() -> None:
-    if _FAILED_STEP is not None:
+    events.when_plan_is_ready(_start)
+
+
+def _start() -> None:
+    if PLAN.late["trace_nan_at"] is not None:
         events.optimizer_made.subscribe(_switch)
         events.before_backward.subscribe(_switch)
         events.after_batch.subscribe(_switch)
 
 
 def _switch() -> None:
-    wanted = abs(PLAN.late["base_step"] + steps.position() - (_FAILED_STEP or 0)) <= _STEPS_EITHER_SIDE
+    wanted = abs(PLAN.late["base_step"] + steps.position() - (PLAN.late["trace_nan_at"] or 0)) <= _STEPS_EITHER_SIDE
     if wanted and not _state.handles:
         _state.handles.append(sys.modules["torch.nn.modules.module"].register_module_forward_hook(_after_module))
     if wanted and len(_state.handles) == 1:

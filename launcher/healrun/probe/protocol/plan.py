@@ -48,7 +48,6 @@ class AtImport(TypedDict):
     raise_file_limit: bool
     recompute_blocks: bool
     skips: Sequence[Mapping[str, int]]
-    trace_nan_at: int | None
 
 
 class Late(TypedDict):
@@ -74,6 +73,7 @@ class Late(TypedDict):
     scout: bool
     static_graph: bool
     taken_port: int | None
+    trace_nan_at: int | None
     trust_own_checkpoints: bool
     workers: int | None
 
