@@ -448,7 +448,7 @@ def test_a_checkpoint_that_cannot_be_read_is_not_trained_over(train, tmp_path):
         def read(path):
             raise OSError(errno.EIO, "Input/output error")
         storage.read = read
-        checker.Checker.__init__.__defaults__ = ((0.1,),)
+        checker.Checker._pauses = property(lambda _: (0.1,))
         policy = lambda *_: ()
     """
     job = train(KILL_AT_10, env=plug_in(tmp_path / "site", "failing_disk", failing_disk)).fails()

@@ -337,14 +337,15 @@ def test_no_survivor_is_stopped_before_those_of_every_node_have_been_inspected(n
     # The plug-in is loaded into each supervisor. The slow node's look ends long after the others'.
     looks = """
         import os, pathlib, time, psutil
-        from healrun.watchers.batch_check import BatchCheck
-        def inspect(self, diagnosis):
+        from healrun.node.monitor import AttemptMonitor
+        def inspect(self, why):
+            if not why.cause:
+                return
             time.sleep(3 * int(os.environ["SLOW"]))
             pids = [int(path.read_text()) for path in pathlib.Path().glob("pid-[01]")]
             alive = [psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" for pid in pids]
-            pathlib.Path(f"alive-{self.probes.first_rank}").write_text(str(alive))
-            return diagnosis
-        BatchCheck.inspect = inspect
+            pathlib.Path(f"alive-{self._ranks.probes.first_rank}").write_text(str(alive))
+        AttemptMonitor.inspect = inspect
         policy = lambda *_: ()
     """
     env = plug_in(tmp_path / "site", "looks", looks)

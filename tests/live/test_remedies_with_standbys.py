@@ -69,7 +69,7 @@ CASES = {
     ),
     "open files": (
         [raises("Too many open files", "torch.multiprocessing.get_sharing_strategy() != 'file_system'")],
-        "",
+        "--workers 1",
         [("raise_file_limit", COLD), ("file_system_sharing", COLD)],
     ),
     "cuDNN": (
@@ -110,22 +110,17 @@ def test_a_lower_batch(train):
     assert job.result["batch_size"] == 8
 
 
-def test_fewer_ranks(train, clean):
-    job = train(STAGED, raises("std::bad_alloc", "dist.get_world_size() > 1"), ranks=2, args="--batch-size 8")
-    assert remedies_and_starts(job)[-2:] == [("fewer_ranks", COLD), ("resume", WARM)]
-    assert job.result["weights"] == clean
-
-
-def test_a_spare_gpu(train, gpus, clean):
+@pytest.mark.parametrize("ranks", [1, 2], ids=["a spare GPU", "fewer ranks"])
+def test_a_gpu_that_is_left_out(train, gpus, clean, ranks):
     falls_off = """
         def trouble():
-            if os.environ["CUDA_VISIBLE_DEVICES"].startswith("0"):
+            if os.environ["CUDA_VISIBLE_DEVICES"].startswith("0") and rank == 0:
                 print("xid 0 79", file=open(os.environ["FAKE_NVML_STATE"], "a"), flush=True)
                 threading.Event().wait()
     """
-    job = train(STAGED, falls_off, env=gpus(2))
+    job = train(STAGED, falls_off, ranks=ranks, args=f"--batch-size {16 // ranks}", env=gpus(2))
     assert remedies_and_starts(job) == [("exclude_gpu", COLD), ("resume", WARM)]
-    assert job.result["weights"] == clean
+    assert (job.result["weights"], job.result["batch_size"]) == (clean, 16)
 
 
 def test_the_remedies_of_a_start_hold_in_a_later_standby(train, clean):

@@ -49,7 +49,7 @@ class Watcher:
         return None
 
     def inspect(self, diagnosis: Diagnosis) -> Diagnosis:
-        """This is called once the attempt has failed, while the survivors still run. It may revise the diagnosis."""
+        """This is called on each node that has a diagnosis, while the survivors still run. It may revise that."""
         return diagnosis
 
     def on_end(self) -> None:
