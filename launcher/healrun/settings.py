@@ -68,6 +68,8 @@ class Settings:
     resume_arg: Template | None = None
     batch_args: Mapping[str, Template] = field(default_factory=dict)  # for "batch" and "accumulation"
     hang_timeout: float = 60
+    stall_timeout: float = 0  # 0 for none
+    continues: bool = False
     memory_limit: int | None = None
     standbys: bool = True
     notify: tuple[str, ...] = ()

@@ -184,12 +184,15 @@ TORCHRUN = (
 )
 LEGACY = (Flag("use-env", None, False, "Do not pass --local-rank to the script.", from_env=False),)
 OURS = (
+    Flag("continue", None, False, "Resume the last unfinished job of this command in this folder.", from_env=False),
     Flag("resume-arg", _resume_template, None,
          'How to tell the script to resume, such as "--resume {checkpoint}".', from_env=False),
     Flag("batch-arg", Template.for_number, None,
          'How to set the batch size, such as "--bs" or "data.batch={n}".', from_env=False),
     Flag("accum-arg", Template.for_number, None, "How to set gradient accumulation, likewise.", from_env=False),
     Flag("hang-timeout", seconds, 60.0, "Seconds without progress before a hang is judged; 0 for never. Default: 60.",
+         from_env=False),
+    Flag("stall-timeout", seconds, 0.0, "Restart a job that shows no activity for so long, wherever it is.",
          from_env=False),
     Flag("memory-limit", _size, None, "Host memory that the job may use, such as 48G.", from_env=False),
     Flag("python", str, None, "The Python, or the environment's folder, in which the ranks run.", from_env=False),

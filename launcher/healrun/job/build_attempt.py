@@ -99,7 +99,7 @@ class AttemptBuilder:
         machine = self.machine
         tracker = self.checkpoints.tracker
         resume_check = ResumeCheck(context, resume, tracker, core.journal)
-        hangs = HangWatcher(context, core.cluster, nodes, core.loop, tracker, saves, settings.hang_timeout)
+        hangs = HangWatcher(context, core.cluster, nodes, core.loop, tracker, saves, settings)
         core.cluster.handle(DESCRIBE_RANKS, hangs.describe_ranks)
         watchers = [
             Housekeeping(context, machine.processes, core.journal.redact),

@@ -1,5 +1,6 @@
 """What this node knows of its job now."""
 
+import time
 from dataclasses import replace
 
 from healrun_policies import Diagnosis, History, Script
@@ -16,7 +17,7 @@ class CurrentJob:
     """This holds the job's latest state and this node's last attempt, and keeps both in step with the leader."""
 
     def __init__(self, job: str, node: str, reporter: JobReporter, catalog: Catalog, sharing: Sharing) -> None:
-        self.state = JobState(job)  # with an id of our own, until the leader gives its
+        self.state = JobState(job, began=time.time())  # with an id of our own, until the leader gives its
         self.attempt: Attempt | None = None  # the last that this node was there for
         self.diagnosis: Diagnosis | None = None  # of that attempt
         self.left: dict[str, int] = {}  # the nodes that went on a signal

@@ -23,6 +23,7 @@ class JobState:
     left_out: tuple[str, ...] = ()  # the names of nodes
     best_step: int = 0  # of the furthest good checkpoint so far. To pass it is progress
     leases: int = 0  # how many the job has taken
+    began: float = 0.0  # files that were written since are this job's, or those of an unfinished one before it
 
     @property
     def nodes(self) -> list[str]:

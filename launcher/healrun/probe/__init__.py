@@ -24,7 +24,7 @@ HOOKS = (
     "checkpoints.backups",
     "checkpoints.sidecars",
     "checkpoints.hide_folder",
-    "checkpoints.drill_backups",
+    "checkpoints.originals",
     "runtime.stacks",
     "training.heartbeat",
     "training.collectives",

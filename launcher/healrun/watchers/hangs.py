@@ -19,6 +19,7 @@ from ..ranks.decoding import as_error
 from ..ranks.inspection import Usage, inspect_ranks
 from ..ranks.open_saves import OpenSaves
 from ..ranks.probed_process import ProbedProcess
+from ..settings import Settings
 from ..system.event_loop import EventLoop
 from .watcher import AttemptContext, Watcher
 
@@ -55,7 +56,7 @@ class HangWatcher(Watcher):
         loop: EventLoop,
         tracker: Tracker,
         saves: OpenSaves,
-        timeout: float,
+        settings: Settings,
     ) -> None:
         super().__init__(context)
         self._cluster = cluster
@@ -63,8 +64,8 @@ class HangWatcher(Watcher):
         self._loop = loop
         self._tracker = tracker
         self._saves = saves
-        self._timeout = timeout
-        self._stall = StallTimer(timeout)
+        self._timeout = settings.hang_timeout
+        self._stall = StallTimer(settings.hang_timeout)
         self._published = Activity()
         self._published_at = 0.0
         self._usage: Usage | None = None  # from half the deadline on
