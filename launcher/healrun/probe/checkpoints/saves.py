@@ -7,22 +7,21 @@ import contextlib
 import io
 import itertools
 import os
-import threading
+import sys
+import weakref
 from typing import Any, Callable, Iterator
 
-from ..protocol.files import content_id_at, content_id_in, path_of, pattern_of
-from ..protocol.messages import Saved, Saving
+from ..protocol.files import MOST_FILES_A_SAVE, content_id_at, content_id_in, is_step_folder, path_of, pattern_of
+from ..protocol.messages import Saved, Saving, Unprotected
 from ..runtime import channel, events, ranks
 from ..runtime.compiler import compiling
 from ..runtime.guard import protective
-from ..runtime.hooks import on_audit, on_import, patch
+from ..runtime.hooks import on_import, patch
 from ..training import optimizers, steps
-from . import backups, sidecars
+from . import backups, buffers, sidecars
 from .contents import Contents
 
-_MOST_FILES_A_STEP = 128  # more than this is a cache or a dump of results
-_MOST_KEPT = 7  # of earlier buffers that wait for a file, and of the files that each may have gone to
-_STEPS_TO_REACH_A_FILE = 20  # a buffer that takes longer was meant for the network
+_MOST_IN_DOUBT = 128  # files of a step that may be no part of a checkpoint. More are a cache or a dump of results
 
 
 class _State:
@@ -32,9 +31,12 @@ class _State:
         self.numbers = itertools.count()
         self.muted: list[None] = []  # one entry for each `muted` block that is open
         self.step = 0
-        self.files_in_step = 0
+        self.files_in_step = 0  # that hold weights or optimizer state
+        self.doubtful_in_step = 0
         self.background: dict[str, int] = {}  # the step of a thread's save under way, by each name's pattern
-        self.waiting: list[Save] = []  # saves whose bytes have yet to reach their file
+        self.waiting: list[Save] = []  # saves whose bytes have yet to leave their stream
+        self.left_open: dict[str, weakref.ref[Any]] = {}  # the handles that this step has saved to, by path
+        self.held: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have stayed open as training went on
 
 
 _state = _State()
@@ -49,8 +51,8 @@ class Save:
         self.nan = nan
         self.stream: Any = None  # a compressor or the like, which has the last bytes until it is closed
         self.content_id: str | None = None  # of the buffer that was saved to
-        self.candidates: list[str] = []  # files that the buffer may have been written to
-        background = threading.current_thread() is not threading.main_thread() and not steps.in_training_thread()
+        self.handle: int | None = None  # the descriptor that was saved to, if it is likely to be closed next
+        background = buffers.in_background()
         self.step: int = step or (_background_step(path) if background and path else steps.position())
         optimizer = None if background else optimizers.state_of(optimizers.lead())
         self._message = Saving(self.number, path, self.step, sorted(kinds), nan, background, optimizer)
@@ -68,7 +70,7 @@ class Save:
             content_id = content_id_at(self.path)
             # A buffer that went to the system's temporary folder is about to be moved to its real place.
             in_transit = self.content_id and os.path.dirname(self.path) == _temporary_folder()
-            backup = None if self.nan or in_transit else backups.keep(self.path)
+            backup = None if self.nan or in_transit else backups.keep(self.path, handle=self.handle)
             steps.describe_next_steps()
             sidecars.saved(self.path, self.step)
         channel.send(Saved(number=self.number, content_id=content_id, backup=backup))
@@ -78,11 +80,13 @@ class Save:
 
 def install() -> None:
     on_import("torch.serialization", lambda module: patch(module, "save", _save))
-    on_audit("open", _opening, keep_on=True)
+    buffers.install()
+    events.before_backward.subscribe(_copy_those_left_open, keep_on=True)
     events.before_backward.subscribe(settle, keep_on=True)
     events.before_file_change.subscribe(settle, keep_on=True)
     atexit.register(settle)
     os.register_at_fork(after_in_child=_state.waiting.clear)
+    os.register_at_fork(after_in_child=_state.left_open.clear)
 
 
 def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,6 +109,8 @@ def watched(write: Callable[[], Any], saved: Any, target: Any) -> Any:
         complete = True
         return result
     finally:
+        if by_name and not complete:
+            backups.overwrite_failed(target)
         if save:
             _end(save, target, complete)
 
@@ -125,7 +131,9 @@ def _begin(saved: Any, target: Any) -> Save | None:
     if path and os.path.exists(path) and not os.path.isfile(path):
         return None  # /dev/null, a pipe
     contents = Contents(saved, path)
-    if not contents.kinds or (contents.kinds == {"extra"} and not steps.position()) or not _count_within_limit():
+    if not contents.kinds or (contents.kinds == {"extra"} and not steps.position()):
+        return None
+    if not _count_within_limit(path, contents.kinds):
         return None
     return Save(path, contents.kinds, _first_nan(contents))
 
@@ -139,25 +147,37 @@ def _first_nan(contents: Contents) -> str | None:
 
 
 def _temporary_folder() -> str:
-    import tempfile
+    """tempfile.gettempdir removes a file while it holds its lock, and that removal may be what has led here."""
+    chosen = getattr(sys.modules.get("tempfile"), "tempdir", None)
+    return os.path.realpath(os.fsdecode(chosen or os.environ.get("TMPDIR") or "/tmp"))
 
-    return os.path.realpath(tempfile.gettempdir())
 
-
-def _count_within_limit() -> bool:
+def _count_within_limit(path: str | None, kinds: set[str]) -> bool:
     step = steps.position()
     if step != _state.step:
         _state.step = step
         _state.files_in_step = 0
+        _state.doubtful_in_step = 0
+    if kinds == {"extra"} or not step:
+        _state.doubtful_in_step += 1
+        return _state.doubtful_in_step <= _MOST_IN_DOUBT + _state.files_in_step  # each may have its own file of state
     _state.files_in_step += 1
-    return _state.files_in_step <= _MOST_FILES_A_STEP
+    if _state.files_in_step == MOST_FILES_A_SAVE + 1:
+        channel.send(Unprotected(path=path or os.path.abspath("buffer"), error=sidecars.TOO_MANY_FILES))
+    return _state.files_in_step <= MOST_FILES_A_SAVE
 
 
 def _background_step(path: str) -> int:
     """Training moves on while a thread writes, so its files belong together until a name comes round again."""
-    if pattern_of(path) in _state.background:
+    folder = os.path.dirname(path)
+    name = pattern_of(path)
+    if is_step_folder(folder) and folder in _state.background and path not in _state.background:
+        name = path  # in one step's folder, names that differ in a number are parts of one save
+    if name in _state.background:
         _state.background.clear()
-    return _state.background.setdefault(pattern_of(path), next(iter(_state.background.values()), steps.position()))
+    step = next(iter(_state.background.values()), steps.position())
+    _state.background.update(dict.fromkeys((pattern_of(path), folder, path), step))
+    return step
 
 
 @protective
@@ -168,32 +188,32 @@ def _end(save: Save, target: Any, complete: bool) -> None:
         save.stream = target
         _state.waiting.append(save)
         return
+    if complete and save.path and isinstance(file, io.IOBase) and not file.closed and file not in _state.held:
+        save.handle = file.fileno()
+        _state.left_open[save.path] = weakref.ref(file)
     save.end(complete)
     if complete and not save.path:
         save.content_id = content_id_in(target)
         if save.content_id:
-            _state.waiting[:] = [*_state.waiting[-_MOST_KEPT:], save]
+            buffers.expect(save.content_id, save)
 
 
-def _opening(path: Any, mode: Any, flags: int) -> None:
-    if _state.waiting and flags & (os.O_WRONLY | os.O_RDWR) and (name := path_of(path)):
-        for save in _state.waiting:
-            save.candidates = [*save.candidates[-_MOST_KEPT:], name]
+def _copy_those_left_open() -> None:
+    """Most handles are closed right after their save. One that is not can change the file unseen, so it is copied."""
+    while _state.left_open:
+        file = _state.left_open.popitem()[1]()
+        if file is not None and not file.closed:
+            _state.held.add(file)
+            backups.before_change(file.fileno(), replaced=False)
 
 
 @protective
 def settle() -> None:
     """Report the saves that have reached a file since: through a buffer, or a stream now closed."""
     for save in list(_state.waiting):
-        if save.stream is not None:
-            arrived = getattr(save.stream, "closed", True)
-        else:
-            path = next((path for path in save.candidates if content_id_at(path) == save.content_id), None)
-            arrived = path is not None
-        if arrived and save in _state.waiting:
+        if getattr(save.stream, "closed", True) and save in _state.waiting:
             _state.waiting.remove(save)
-            if save.stream is None:
-                save.begin(path)
             save.end(complete=True)
-        elif save.stream is None and steps.position() > save.step + _STEPS_TO_REACH_A_FILE:
-            _state.waiting.remove(save)
+    for save, path in buffers.arrivals():
+        save.begin(path)
+        save.end(complete=True)

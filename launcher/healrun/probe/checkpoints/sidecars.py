@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import os
 
-from ..protocol.files import holds_state, is_step_folder, path_of
-from ..protocol.messages import Sidecar
+from ..protocol.files import HIDDEN, MOST_FILES_A_SAVE, holds_state, is_step_folder, path_of
+from ..protocol.messages import Sidecar, Unprotected
 from ..runtime import channel, ranks
 from ..runtime.hooks import on_audit
 from ..training import steps
-from . import backups
+from . import backups, own_work
 
-_MOST_A_STEP = 32
-_MOST_IN_A_FOLDER = 256
+TOO_MANY_FILES = f"one save has more than {MOST_FILES_A_SAVE:,} files, and the rest are not protected"
+
+_MOST_A_STEP = 32  # and one more for each file that has been saved. More are a cache or a dump of results
 
 
 class _State:
@@ -24,8 +25,10 @@ class _State:
 
     def __init__(self) -> None:
         self.step = 0
-        self.opened: dict[str, bool] = {}  # and whether each has been reported
+        self.opened: set[str] = set()
+        self.unreported: dict[str, list[str]] = {}  # by folder, until something is saved near it
         self.saved: set[str] = set()
+        self.near: set[str] = set()  # the folders in which a file is beside what has been saved
 
 
 _state = _State()
@@ -39,13 +42,20 @@ def install() -> None:
 def saved(path: str, step: int) -> None:
     if step == _catch_up():
         _state.saved.add(path)
-        _report()
+        folder = os.path.dirname(path)
+        for near in (folder, os.path.dirname(folder)) if is_step_folder(folder) else (folder,):
+            _state.near.add(near)
+            _report(near)
 
 
 def folder_saved(folder: str, step: int) -> None:
     """A framework has finished this folder, so whatever else is in it belongs to the checkpoint too."""
+    if ranks.rank() != 0:
+        return
     paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
-    for path in paths[:_MOST_IN_A_FOLDER] if ranks.rank() == 0 else ():
+    if len(paths) > MOST_FILES_A_SAVE:
+        channel.send(Unprotected(path=paths[MOST_FILES_A_SAVE], error=TOO_MANY_FILES))
+    for path in paths[:MOST_FILES_A_SAVE]:
         backups.watch(path)
         channel.send(Sidecar(path=path, step=step))
 
@@ -54,7 +64,9 @@ def _catch_up() -> int:
     if _state.step != steps.position():
         _state.step = steps.position()
         _state.opened.clear()
+        _state.unreported.clear()
         _state.saved.clear()
+        _state.near.clear()
     return _state.step
 
 
@@ -66,25 +78,29 @@ def _opening(path: object, mode: object, flags: int) -> None:
 
 def _renaming(source: object, target: object, *folders: int) -> None:
     """A temporary name may say nothing of what the file is."""
+    if own_work.under_way():
+        return
     _catch_up()
     old = path_of(source)
     if _state.step and old and os.path.isfile(old) and not os.path.islink(str(source)) and not backups.watches(old):
-        _state.opened.pop(old, None)
+        _state.opened.discard(old)
         _note(path_of(target))
 
 
 def _note(path: str | None) -> None:
     _catch_up()
-    if path and holds_state(path) and len(_state.opened) < _MOST_A_STEP and not ranks.in_loader_worker():
-        _state.opened[path] = False
-        _report()
+    if not path or not holds_state(path) or HIDDEN in path.split(os.sep) or ranks.in_loader_worker():
+        return
+    if len(_state.opened) < _MOST_A_STEP + 2 * len(_state.saved):  # a saved file may have been opened too
+        _state.opened.add(path)
+        folder = os.path.dirname(path)
+        _state.unreported.setdefault(folder, []).append(path)
+        if folder in _state.near:
+            _report(folder)
 
 
-def _report() -> None:
-    folders = {os.path.dirname(path) for path in _state.saved}
-    near = folders | {os.path.dirname(folder) for folder in folders if is_step_folder(folder)}
-    for path, reported in _state.opened.items():
-        if not reported and os.path.dirname(path) in near and path not in _state.saved:
-            _state.opened[path] = True
+def _report(folder: str) -> None:
+    for path in dict.fromkeys(_state.unreported.pop(folder, ())):
+        if path in _state.opened and path not in _state.saved:
             backups.watch(path)
             channel.send(Sidecar(path=path, step=_state.step))

@@ -11,6 +11,7 @@ from typing import IO, Any
 HIDDEN = ".healrun"
 BACKUP_SUFFIX = ".spare"
 PRIVATE = 0o700  # the mode of a job's folder in there. Backups may lie outside a folder that shields the originals
+MOST_FILES_A_SAVE = 20_000  # that are reported and protected, for each rank
 
 _STEP_FOLDER = re.compile(r"(tmp.)?(checkpoint|ckpt|(global.)?step|epoch|iter(ation)?)[-_=]?\d+(.tmp)?")
 _STATE = re.compile(
@@ -100,6 +101,12 @@ def hidden_folder(path: str, job: str) -> str:
     if is_step_folder(folder) and os.access(parent, os.W_OK) and not os.path.ismount(folder):
         folder = parent
     return os.path.join(folder, HIDDEN, job)
+
+
+def folders_above(path: str) -> list[str]:
+    """Return the folders that hold an absolute path, nearest first."""
+    parts = path.split(os.sep)
+    return [os.sep.join(parts[:length]) or os.sep for length in range(len(parts) - 1, 0, -1)]
 
 
 def moved(path: str, source: str, target: str) -> str:
