@@ -105,3 +105,9 @@ def test_dcp_with_fsdp2_never_mixes_shards_of_two_steps(framework):
     healed = framework("dcp", ranks=2)
     healed(4, TEAR_AT=8)
     healed(4, ASYNC=1, KILL_AT=7)
+
+
+def test_dcp_from_another_process_is_known_by_its_step_and_outlives_nan_and_rotation(start):
+    job = start(str(TRAIN.with_name("with_dcp_writer.py")), env={"KILL_AT": "10"}).succeeds()
+    assert job.says("resuming from out/at_4 (step 4, checked)"), job.console
+    assert (job.steps.count(4), job.steps.count(5), job.steps[-1]) == (1, 2, 12)

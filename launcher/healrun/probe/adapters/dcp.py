@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
-from typing import Any
+from typing import Any, Callable
 
 from ..checkpoints import backups, saves
 from ..checkpoints.contents import Contents
 from ..protocol.files import content_id_at, path_of
 from ..protocol.messages import Loaded
 from ..runtime import channel, ranks
-from ..runtime.guard import protective
+from ..runtime.guard import guarded, protective
 from ..runtime.hooks import on_import, patch
 from ..training import steps
 from .adapter import Adapter
@@ -25,12 +26,46 @@ _staged_at: list[int] = []  # the steps of asynchronous saves whose writing has 
 
 def install() -> None:
     on_import(f"{_PACKAGE}.state_dict_saver", _patch_saver)
+    on_import(f"{_PACKAGE}._async_process_executor", _patch_writer_process)
     on_import(f"{_PACKAGE}.state_dict_loader", lambda module: patch(module, "_load_state_dict", _load))
 
 
 def _patch_saver(module: Any) -> None:
     patch(module, "_save_state_dict", _save)
     patch(module, "async_save", _async_save)
+
+
+def _patch_writer_process(module: Any) -> None:
+    """A rank has the staged state and waits for the process that writes it, so it is the rank that reports."""
+    patch(module._ProcessBasedAsyncCheckpointExecutor, "execute_save", _hand_over)
+    writer = module._AsyncCheckpointProcess
+    patch(writer, "_checkpointing_subprocess", _serve)
+    writer._checkpointing_subprocess = staticmethod(writer._checkpointing_subprocess)
+
+
+def _serve(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    ranks.become_helper()
+    with saves.muted():
+        return real(*args, **kwargs)
+
+
+def _hand_over(real: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _note_step(executor)
+    return real(executor, *args, **kwargs)
+
+
+@guarded
+def _note_step(executor: Any) -> None:
+    """Each save has an executor of its own."""
+    step = _staged_at.pop() if _staged_at else steps.position()
+    executor._execute_save_impl = functools.partial(_await_writer, executor._execute_save_impl, step)
+
+
+def _await_writer(real: Any, step: int, /, **given: Any) -> Any:
+    staged: Any = given.get("staging_future_or_state_dict", given.get("staged_state_dict"))
+    state = staged.result() if hasattr(staged, "add_done_callback") else staged
+    folder = given.get("checkpoint_id") or getattr(given.get("storage_writer"), "path", None)
+    return _watched(lambda: real(**given), state, folder, step, every_rank=not given.get("no_dist"))
 
 
 def _async_save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -42,13 +77,17 @@ def _async_save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(("state_dict", "storage_writer"), args), **kwargs)
     step = _staged_at.pop(0) if _staged_at and not steps.in_training_thread() else steps.position()
-    folder = getattr(given["storage_writer"], "path", None)
+    folder = None if ranks.is_helper() else getattr(given["storage_writer"], "path", None)
+    return _watched(lambda: real(*args, **kwargs), given["state_dict"], folder, step, not given.get("no_dist"))
+
+
+def _watched(write: Callable[[], Any], state: Any, folder: Any, step: int, every_rank: bool) -> Any:
     if folder is None or "://" in str(folder):
-        return real(*args, **kwargs)
-    nan = _first_nan(given["state_dict"])
+        return write()
+    nan = _first_nan(state)
     # Its marker file stays up while a folder is overwritten. Only our own record tells old shards from new.
-    with ADAPTER.saving(folder, every_rank=not given.get("no_dist"), step=step), saves.muted():
-        result = real(*args, **kwargs)
+    with ADAPTER.saving(folder, every_rank=every_rank, step=step), saves.muted():
+        result = write()
         _report_files(path_of(folder), step, nan)
     return result
 

@@ -19,6 +19,7 @@ class _State:
 
     def __init__(self) -> None:
         self.rank: int | None = None
+        self.helps = False  # it only works for a rank
 
 
 _state = _State()
@@ -39,8 +40,19 @@ def in_loader_worker() -> bool:
     return getattr(worker, "_worker_info", None) is not None
 
 
+def become_helper() -> None:
+    """This process works for a rank, and is none itself, whatever process group it joins."""
+    _state.helps = True
+
+
+def is_helper() -> bool:
+    return _state.helps
+
+
 @guarded
 def announce(number: int | None = None, world_size: int | None = None) -> None:
+    if _state.helps:
+        return
     _state.rank = rank() if number is None else number
     channel.send(IsRank(rank=_state.rank, world_size=world_size))
     counters.share()
