@@ -11,6 +11,7 @@ from harness import TRAIN, write
 # Notes what the probe tells the supervisor, and passes on all but the reports of a large save.
 LISTENS = """
     import io, json, os, sys, torch
+    from concurrent.futures import ThreadPoolExecutor
     from pathlib import Path
     channel = sys.modules["_healrun_probe.runtime.channel"]
     said, send = [], channel.send
@@ -104,6 +105,18 @@ def test_every_file_of_a_save_is_reported_and_kept_but_not_those_of_a_dump(run, 
             torch.save(torch.zeros(1), f"features{number}.pt")
             torch.save(torch.zeros(1), f"state{number}.pt")
         count("dump")
+        for number in range(50):
+            torch.save(state(), f"expert{number}.pt")
+            Path(f"state{number}.json").write_text("{}")
+        counts["sidecars"] = len(heard("Sidecar"))
+        said.clear()
+        os.mkdir("step_7")
+        for number in range(3):
+            with ThreadPoolExecutor() as thread:
+                thread.submit(torch.save, state(), f"step_7/expert{number}.pt")
+            step()
+        counts["steps of a thread's save"] = len({message.step for message in heard("Saving")})
+        said.clear()
         sys.modules["_healrun_probe.checkpoints.saves"].MOST_FILES_A_SAVE = 3
         for number in range(5):
             torch.save(state(), f"more{number}.pt")
@@ -118,6 +131,8 @@ def test_every_file_of_a_save_is_reported_and_kept_but_not_those_of_a_dump(run, 
         "buffers": [40, 0],
         "one buffer": [2, 0],
         "dump": [128, 0],
+        "sidecars": 50,
+        "steps of a thread's save": 1,
         "too many": [3, 0],
     }
     assert job.says("one save has more than 20,000 files")
