@@ -1,4 +1,4 @@
-"""Runs jobs with faults until enough have struck, and then jobs with none on a machine that is kept busy."""
+"""Runs jobs with faults until enough have struck, jobs with none on a busy machine, and then generated scripts."""
 
 import argparse
 import collections
@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import runs
+from .scripts import trials
 
 STEPS, FAULTS_A_JOB, CALM_STEPS = 420, 8, 120
 CORES = len(os.sched_getaffinity(0))
@@ -52,9 +53,12 @@ def main():
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--jobs", type=int, help="at most so many with faults")
     parser.add_argument("--calm", type=int, default=50, help="jobs with no fault")
+    parser.add_argument("--scripts", type=int, help="generated, with one fault each: 200, or none with --jobs")
     parser.add_argument("--at-once", type=int, default=2 * CORES)
     args = parser.parse_args()
-    if not runs.is_possible():
+    if args.scripts is None:
+        args.scripts = 200 if args.jobs is None else 0
+    if (args.faults or args.calm) and not runs.is_possible():
         sys.exit("the soak needs iproute2, and the right to make mount and network namespaces")
     folder, began, results = Path(tempfile.mkdtemp(prefix="soak-")), time.monotonic(), []
 
@@ -79,10 +83,17 @@ def main():
                 burner.kill()
 
     failed = [result["seed"] for result in results if result["problem"]]
-    print(f"\n{len(results)} jobs in {(time.monotonic() - began) / 60:.0f} min; failed seeds: {failed or 'none'}")
-    if not failed:
+    closing = [f"{len(results)} jobs; failed seeds: {failed or 'none'}"] if results else []
+    scripts_pass = True
+    if args.scripts:
+        seeds = range(args.seed, args.seed + args.scripts)
+        summary, scripts_pass = trials.summarise(trials.try_seeds(seeds, folder, args.at_once))
+        closing.append(summary)
+
+    print("", *closing, f"it took {(time.monotonic() - began) / 60:.0f} min", sep="\n")
+    if scripts_pass and not failed:
         shutil.rmtree(folder)
-    sys.exit(bool(failed))
+    sys.exit(bool(failed) or not scripts_pass)
 
 
 main()

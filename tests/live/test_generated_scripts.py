@@ -1,0 +1,18 @@
+"""Three of the scripts that `make soak` generates, each with its fault."""
+
+import pytest
+
+from soak.scripts.trials import try_seed
+
+
+@pytest.mark.parametrize(
+    "seed, fault",
+    [
+        pytest.param(3, "kill:1:step:4", id="two ranks with dropout that resume by themselves"),
+        pytest.param(4, "error:0:saving:2", id="a best model and an error in mid-save"),
+        pytest.param(8, "kill:0:step:10", id="a gan"),
+    ],
+)
+def test_a_generated_script_ends_as_it_does_undisturbed(tmp_path, seed, fault):
+    trial = try_seed(seed, tmp_path)
+    assert (trial.fault, trial.verdict) == (fault, "identical"), trial
