@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ..probe.protocol.files import hidden_folder
 from . import storage
 from .catalog import BEST_KEPT, Catalog
-from .model import File, FlawKind, Origin, SavedCheckpoint, State
+from .model import File, FlawKind, Key, Origin, SavedCheckpoint, State
 
 _SECONDS_TO_TELL_ALL_NODES = 2.0
 _UNCHECKED_KEPT = 2  # when saves outrun the checks, older ones lose their backups unchecked
@@ -28,6 +28,7 @@ class Backups:
         self._being_told: SavedCheckpoint | None = None  # the best checkpoint, until all nodes have heard of it
         self._all_told_at = math.inf
         self._steps = 0
+        self._held: Collection[Key] = ()
 
     def adopt(self, path: str, content_id: str, backup: str, replaced: bool) -> None:
         """Take charge of a backup that was made as the script overwrote or removed its file."""
@@ -71,6 +72,11 @@ class Backups:
         if kept:
             self.prune()
 
+    def hold(self, keys: Collection[Key]) -> None:
+        """Keep these checkpoints too, while there is room: were the job lost now, its state would name no newer."""
+        self._held = keys
+        self.prune()
+
     def needed(self, kept: int = BEST_KEPT) -> set[File]:
         """Return the files that need their backups, if so many good checkpoints are to keep them."""
         catalog = self._catalog
@@ -78,6 +84,7 @@ class Backups:
             *catalog.good()[:kept],
             *catalog.candidates()[: min(kept, _UNCHECKED_KEPT)],
             *catalog.checkpoints[-1:],
+            *(saved for saved in catalog.checkpoints if kept > 1 and saved.key in self._held),
         ]
         needed = {file for saved in recent for file in saved.files if not file.flaw}
         for saved in catalog.checkpoints:  # it may be read again

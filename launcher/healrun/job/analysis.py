@@ -18,6 +18,11 @@ from ..system.signals import Signals
 from .reports import Reports
 from .requeue import Requeue
 
+# For a job that is continued. It is recorded only of an attempt that has no cause yet.
+_INTERRUPTED = Diagnosis(
+    Cause.PREEMPTED, None, "healrun was stopped, or lost with its machine", facts=Facts(stopped=True)
+)
+
 
 class FailureAnalysis:
     """The analysis names the cause and the rank, asks each node's GPUs about it, and has every node record that."""
@@ -40,7 +45,8 @@ class FailureAnalysis:
 
     def diagnose(self, reports: Reports, cut_off: AllocationEnd | None) -> Diagnosis | None:
         """Return None if the attempt succeeded."""
-        diagnosis = self._requeue.carried or self._first_diagnosis(reports, cut_off)
+        carried = self._requeue.carried or (_INTERRUPTED if self._job.continued else None)
+        diagnosis = carried or self._first_diagnosis(reports, cut_off)
         if diagnosis is None:
             self._cluster.broadcast(RESULT, reports.result(None), here_too=True)
             return None
@@ -48,7 +54,7 @@ class FailureAnalysis:
         evidence = replace(diagnosis.evidence, script=script, checkpoints=self._restorer.good())
         diagnosis = replace(diagnosis, evidence=evidence)
         late_loss = self._late_loss(diagnosis)
-        if not self._requeue.carried:
+        if not carried:
             diagnosis = self._review(diagnosis, reports)
         self._cluster.broadcast(RESULT, reports.result(diagnosis), here_too=True)
         if late_loss:

@@ -1,10 +1,13 @@
 """Makes each of a job's objects once, connects them, runs the job, and closes them again."""
 
+import contextlib
 import os
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 
 from ..cluster.lease import Lease
 from ..node import requests
@@ -23,10 +26,13 @@ from ..system.console import occupy_standard_streams
 from ..system.errors import UsageError
 from ..watchers.drill import Drill
 from ..watchers.watcher import AttemptContext, Watcher
+from . import clean_up, state_file
 from .analysis import FailureAnalysis
 from .build_attempt import AttemptBuilder
+from .continuation import Continuation
 from .endings import Endings
 from .leader import Leader, take_part
+from .look_back import LookBack
 from .membership import Membership
 from .newcomers import NewcomerWatcher
 from .parts import CheckpointParts, Core, open_checkpoints, open_core, open_machine
@@ -35,8 +41,8 @@ from .planner import Planner
 from .plug_ins import load_policies
 from .reports import ReportCollector
 from .requeue import AllocationWatcher, Requeue
-from .requeue_file import RequeueFile, path_for
 from .starter import Starter
+from .state_keeper import RequeuePlace, StateKeeper, StateWatcher
 
 MakeWatchers = Callable[[AttemptContext], list[Watcher]]
 
@@ -57,8 +63,12 @@ def run_job(settings: Settings, command: Sequence[str], drill: Drill | None = No
             drill.report = core.journal.report
 
         exchange = CheckpointExchange(cluster, job, checkpoints.sharing, lease, checkpoints.wait_for_checks)
-        leader, leaders_watchers = _leader(settings, core, checkpoints, job, lease, allocation)
+        key = (
+            None if drill else state_file.command_key(settings, os.environ)
+        )  # a drill neither continues nor is continued
+        leader, leaders_watchers = _leader(settings, key, core, checkpoints, job, lease, allocation)
         _listen(core, job, exchange, leader)
+        cluster.listen(requests.HOLD, checkpoints.tracker.backups.hold)
         # From here on the event loop may run, and news from other nodes may come.
         machine = open_machine(settings, core, logs, checkpoints.tracker.catalog, allocation is not None, stack)
 
@@ -75,11 +85,14 @@ def run_job(settings: Settings, command: Sequence[str], drill: Drill | None = No
         )
         ender = NodeEnder(cluster.me.id, job, checkpoints.restorer, lease, core.signals)
         agent = NodeAgent(cluster, job, ender, core.loop, core.signals, settings.shutdown_timeout)
+        look_back = LookBack(key, settings.continues, core.loop, core.signals, core.console.say)
         cluster.handle(requests.INSPECT, agent.inspect)
         cluster.handle(requests.STOP_RANKS, after.stop_ranks)
         cluster.handle(requests.GET_SNAPSHOT, lambda _: job.snapshot())
         cluster.handle(requests.TAKE_OVER_FILES, exchange.take_over_files)
         cluster.handle(requests.POOL_CHECKPOINTS, exchange.pool)
+        cluster.handle(requests.LOOK_BACK, look_back.find)
+        cluster.handle(requests.GET_EARLIER, look_back.snapshot)
         cluster.handle(requests.REVIEW, after.review)
         cluster.handle(requests.PREPARE, before.prepare)
         cluster.handle(requests.START, before.start)
@@ -108,6 +121,7 @@ def _current_job(
         program=settings.command[0] if settings.starts_own_ranks else None,
         log_folder=logs.folder if settings.logs.redirects or settings.logs.tee else None,
         slurm_job=allocation.id if allocation else None,
+        continues=settings.continues,
     )
     reporter = JobReporter(core.journal, core.console, core.cluster, invocation)
     job_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
@@ -116,6 +130,7 @@ def _current_job(
 
 def _leader(
     settings: Settings,
+    key: str | None,
     core: Core,
     checkpoints: CheckpointParts,
     job: CurrentJob,
@@ -129,8 +144,10 @@ def _leader(
     limits = settings.limits
     rendezvous = settings.rendezvous or Rendezvous()
     membership = Membership(cluster, job, rendezvous, lease, signals, warn, under_slurm=allocation is not None)
-    file = RequeueFile(path_for(allocation.id if allocation else "", settings, os.environ), core.journal.redact)
-    requeue = Requeue(allocation, file, job, signals, warn)
+    path = state_file.requeue_path(allocation.id if allocation else "", settings, os.environ)
+    place = RequeuePlace(path, allocation.id, allocation.restarts) if allocation else None
+    keeper = StateKeeper(key, place, job, checkpoints.tracker, cluster, core.loop, signals, core.journal.redact, warn)
+    requeue = Requeue(allocation, path, keeper, job, signals, warn)
     placer = Placer(cluster, job, membership, requeue, limits)
     leader = Leader(
         membership,
@@ -139,7 +156,9 @@ def _leader(
         Planner(cluster, job, load_policies(warn), placer, membership, limits),
         Starter(cluster, checkpoints.restorer, membership, requeue, signals, warn, limits.strict),
         requeue,
-        Endings(cluster, job, membership, requeue, signals),
+        Endings(cluster, job, membership, requeue, keeper, signals),
+        Continuation(cluster, job, limits),
+        partial(_tidy_up, core),
     )
 
     best_at_arrival: dict[str, int] = {}
@@ -147,9 +166,16 @@ def _leader(
     def watchers(context: AttemptContext) -> list[Watcher]:
         tracker = checkpoints.tracker
         newcomers = NewcomerWatcher(context, cluster, job, tracker.catalog, placer, best_at_arrival)
-        return [AllocationWatcher(context, requeue, job, tracker), newcomers] if allocation else [newcomers]
+        time_limit = [AllocationWatcher(context, requeue)] if allocation else []
+        return [StateWatcher(context, keeper), *time_limit, newcomers]
 
     return leader, watchers
+
+
+def _tidy_up(core: Core) -> None:
+    with contextlib.suppress(OSError):  # a signal interrupts it
+        if words := core.loop.in_thread(partial(clean_up.enforce_bound, Path.cwd()), lambda: core.signals.stopped_by):
+            core.warn(words)
 
 
 def _listen(core: Core, job: CurrentJob, exchange: CheckpointExchange, leader: Leader) -> None:

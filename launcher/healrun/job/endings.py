@@ -16,27 +16,40 @@ from ..system.signals import Signals
 from .membership import Membership
 from .reports import Reports
 from .requeue import Requeue
+from .state_keeper import StateKeeper
 
 _SECONDS_FOR_NODES_TO_END = 30
+_SECONDS_TO_SAVE = 10
 
 
 class Endings:
     """This gives every node the job's outcome and exit code, after a success, a failure, a signal or a requeue."""
 
     def __init__(
-        self, cluster: Cluster, job: CurrentJob, membership: Membership, requeue: Requeue, signals: Signals
+        self,
+        cluster: Cluster,
+        job: CurrentJob,
+        membership: Membership,
+        requeue: Requeue,
+        keeper: StateKeeper,
+        signals: Signals,
     ) -> None:
         self._cluster = cluster
         self._job = job
         self._membership = membership
         self._requeue = requeue
+        self._keeper = keeper
         self._signals = signals
 
     def succeed(self) -> None:
+        self._keeper.note_end(None, succeeded=True)
         self._end(self._ending("succeeded", 0, Stop("")))
 
     def fail(self, stop: Stop) -> None:
         self._end(self._ending("failed", 1, stop))
+
+    def refuse(self, stop: Stop) -> None:
+        self._end(self._ending("refused", 2, stop))
 
     def without_a_leader(self, stop: Stop) -> Ending:
         """Return the ending of a node that has found no leader. The job may be going on elsewhere."""
@@ -73,6 +86,8 @@ class Endings:
             reason = lack.reason if lack else diagnosis.summary
             return self._end(self._ending("requeued" if requeued else "failed", code, Stop(f"{reason}; {words}")))
         assert lack
+        if self._cluster.alone:  # it was continued with fewer ranks, and no node can come
+            return self.fail(Stop(lack.reason, "give it as many ranks as it had"))
         if overdue := self._membership.wait_for_change(lack, reports.by_node):
             self.fail(overdue)
 
@@ -84,5 +99,10 @@ class Endings:
         if not ending.only and ending.outcome != "succeeded":
             ending = replace(ending, may_write=not self._membership.why_not_go_on())
         self._job.stop_ranks(AttemptStatus())
+        if self._job.state.attempt and ending.may_write and not ending.only:
+            is_saved = not self._keeper.flush(_SECONDS_TO_SAVE)
+            ending = replace(ending, can_continue=is_saved and ending.outcome in ("stopped", "failed"))
         with contextlib.suppress(LeadershipLost):
             self._cluster.call(END, ending, give_up=self._membership.timer(_SECONDS_FOR_NODES_TO_END))
+            if ending.can_continue:  # the end has put the checkpoints in order
+                self._keeper.flush(_SECONDS_TO_SAVE)

@@ -1,6 +1,7 @@
 """The job's loop: plan, attempt, evidence, diagnosis, decision, and round again."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from healrun_policies import Cause, Diagnosis, Stop
@@ -10,6 +11,7 @@ from ..node.agent import NodeAgent
 from ..node.ending import NodeEnder
 from ..slurm.allocation import AllocationEnd
 from .analysis import FailureAnalysis
+from .continuation import Continuation
 from .endings import Endings
 from .membership import Membership
 from .planner import Planner
@@ -29,6 +31,8 @@ class Leader:
     starter: Starter
     requeue: Requeue
     endings: Endings
+    continuation: Continuation
+    tidy_up: Callable[[], None]  # after older jobs
 
     def lead_one_round(self) -> None:
         """Go from the end of one attempt to the end of the next. If the nodes change, the round is begun again."""
@@ -48,7 +52,6 @@ class Leader:
 
         diagnosis = self.analysis.diagnose(reports, cut_off)
         if diagnosis is None:
-            self.requeue.succeed()
             return self.endings.succeed()
 
         choice = self.planner.choose(diagnosis, reports)
@@ -68,6 +71,12 @@ class Leader:
     def _begin(self, reports: Reports, cut_off: AllocationEnd | None) -> None:
         if cut_off:
             return self.endings.do_without_nodes(Diagnosis(Cause.PREEMPTED, None, cut_off.reason), None, reports)
+        is_new = self.continuation.look_back()
+        if isinstance(is_new, Stop):
+            return self.endings.refuse(is_new)
+        if not is_new:
+            return None
+        self.tidy_up()
         if (state := self.planner.first_state(reports)) and (problem := self.starter.run_attempt(state)):
             self.endings.fail(problem)
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from healrun_policies import Diagnosis, Failure, Plan, Policy
-from healrun_policies.planning.decide import Decision, Limits, decide
+from healrun_policies import Diagnosis, Failure, Plan, Policy, resume
+from healrun_policies.planning.decide import RESTART, Decision, Limits, decide
 from healrun_policies.planning.gpu_remedies import scout
 from healrun_policies.planning.nodes import Assignment, Placement, spread
 
@@ -61,11 +61,12 @@ class Planner:
     def next_state(self, diagnosis: Diagnosis, choice: Choice, placement: Placement) -> JobState:
         state = self._job.state
         remedies = choice.decision.remedies
+        history = self._job.history
         return replace(
             state,
             attempt=state.attempt + 1,
             plan=state.plan.apply(remedy for remedy in remedies if not remedy.switches.devices),
-            history=self._job.history.after(Failure(diagnosis, remedies)),
+            history=history if self._job.continued else history.after(Failure(diagnosis, remedies)),
             script=diagnosis.evidence.script,
             assignments=placement.assignments,
             node_remedies=choice.node_remedies,
@@ -75,5 +76,7 @@ class Planner:
         )
 
     def _decide(self, diagnosis: Diagnosis) -> Decision:
+        if self._job.continued:  # the user has decided, and that spends no restart
+            return Decision((resume() if diagnosis.evidence.checkpoints else RESTART,))
         plan = self._job.state.plan_for(diagnosis.known.node or self._cluster.me.name)
         return decide(diagnosis, plan, self._job.history, self._policies, self._limits)

@@ -3,12 +3,11 @@
 import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from pathlib import Path
 
 from healrun_policies import Cause, Diagnosis
 from healrun_policies.model.facts import Facts
 
-from ..checkpoints.tracker import Tracker
 from ..node.current_job import CurrentJob
 from ..node.requests import NodeReport
 from ..record.warnings import Warn
@@ -17,9 +16,11 @@ from ..slurm.commands import SlurmError
 from ..system.errors import UsageError
 from ..system.signals import Signals
 from ..watchers.watcher import AttemptContext, Watcher
-from .requeue_file import RequeueFile, RequeueState
+from . import state_file
+from .state_keeper import StateKeeper
 
 _SECONDS_TO_NOTICE = 1200.0  # SLURM's default is 300
+_SECONDS_TO_SAVE = 300.0
 _NEAR_LIMIT = AllocationEnd("its time limit is near", wants_requeue=True)
 
 
@@ -27,12 +28,19 @@ class Requeue:
     """This decides when to ask for the next allocation, and keeps what that needs. Outside SLURM it does nothing."""
 
     def __init__(
-        self, allocation: Allocation | None, file: RequeueFile, job: CurrentJob, signals: Signals, warn: Warn
+        self,
+        allocation: Allocation | None,
+        path: Path,
+        keeper: StateKeeper,
+        job: CurrentJob,
+        signals: Signals,
+        warn: Warn,
     ) -> None:
         self.allocation = allocation
         self.carried: Diagnosis | None = None  # why the last allocation ended, until the first attempt of this one
         self.done_before = False  # a requeue runs the whole batch script again
-        self._file = file
+        self._path = path
+        self._keeper = keeper
         self._job = job
         self._signals = signals
         self._warn = warn
@@ -43,9 +51,9 @@ class Requeue:
         """Pick the job up where the last allocation left it."""
         if not (self.allocation and self.allocation.restarts):
             return
-        path = self._file.path
+        path = self._path
         try:
-            left = self._file.read()
+            left = state_file.read(path)
         except FileNotFoundError:
             self._warn(f"SLURM has requeued this job, but {path.parent} has no record of an earlier run")
             return
@@ -115,29 +123,18 @@ class Requeue:
             return False, f"it is not requeued: {why_not}"
         return True, "it is requeued" + (f", without {', '.join(excluded)}" if excluded else "")
 
-    def succeed(self) -> None:
-        self.save(None, succeeded=True)
-
     def give_up(self, diagnosis: Diagnosis | None) -> None:
         """With a diagnosis, the job stops again should SLURM requeue it. Without, its owner may, with a new budget."""
         if self.allocation:
             self._warn("the job is not requeued, since another allocation would not help it")
             self.save(diagnosis, fresh_budget=diagnosis is None)
 
-    def save(self, diagnosis: Diagnosis | None, fresh_budget: bool = False, succeeded: bool = False) -> str | None:
+    def save(self, diagnosis: Diagnosis | None, fresh_budget: bool = False) -> str | None:
         """Write the requeue file, and return what went wrong."""
         if not self.allocation:
             return None
-        snapshot = self._job.snapshot()
-        if fresh_budget:
-            snapshot = replace(snapshot, state=replace(snapshot.state, history=snapshot.state.history.after_progress()))
-        try:
-            self._file.write(RequeueState(self.allocation.restarts, snapshot, diagnosis, succeeded))
-        except OSError as error:
-            problem = f"its state cannot be written to {self._file.path.parent}: {error.strerror}"
-            self._warn(f"a requeue would start this job afresh, since {problem}")
-            return problem
-        return None
+        self._keeper.note_end(diagnosis, fresh_budget)
+        return self._keeper.flush(_SECONDS_TO_SAVE)
 
     def _wait_until_noticed(self, allocation: Allocation, lost: Sequence[str]) -> None:
         """No time is lost, since a job cannot leave a dead node before SLURM marks it down.
@@ -153,20 +150,13 @@ class Requeue:
 
 
 class AllocationWatcher(Watcher):
-    """The leader's watcher ends an attempt before the time limit, and keeps the requeue file current until then."""
+    """The leader's watcher ends an attempt before the time limit."""
 
     watches_other_nodes = True
 
-    def __init__(self, context: AttemptContext, requeue: Requeue, job: CurrentJob, tracker: Tracker) -> None:
+    def __init__(self, context: AttemptContext, requeue: Requeue) -> None:
         super().__init__(context)
         self._requeue = requeue
-        self._job = job
-        self._tracker = tracker
-        self._saved: object = None
 
     def poll(self, now: float) -> Diagnosis | None:
-        latest = self._job.state.script, self._tracker.version
-        if latest != self._saved:  # an allocation can end with no notice at all
-            self._saved = latest
-            self._requeue.save(None)
         return self._requeue.check_time_limit()

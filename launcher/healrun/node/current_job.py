@@ -1,5 +1,6 @@
 """What this node knows of its job now."""
 
+import signal
 import time
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ class CurrentJob:
         self.attempt: Attempt | None = None  # the last that this node was there for
         self.diagnosis: Diagnosis | None = None  # of that attempt
         self.left: dict[str, int] = {}  # the nodes that went on a signal
+        self.continued = False  # by --continue, until the next attempt begins
         self.reporter = reporter
         self._node = node
         self._catalog = catalog
@@ -42,12 +44,17 @@ class CurrentJob:
         return self._late_snapshot is not None
 
     def snapshot(self) -> JobSnapshot:
-        return JobSnapshot(self.state, self.reporter.attempts, self._sharing.everyones())
+        return JobSnapshot(self.state, self.reporter.attempts, self._sharing.everyones(), continued=self.continued)
 
     def begin(self, state: JobState) -> None:
         self.state = state
         self.diagnosis = None
+        self.continued = False
         self.reporter.attempt_begins(state)
+
+    def count_from(self, began: float) -> None:
+        """Protect the files of an unfinished job that began then, as if they were this job's."""
+        self.state = replace(self.state, began=began)
 
     def stop_ranks(self, why: AttemptStatus) -> None:
         """End this node's ranks, if it has any."""
@@ -70,6 +77,9 @@ class CurrentJob:
         self.state = snapshot.state
         self.attempt = None
         self.diagnosis = None
+        self.continued = snapshot.continued
+        if snapshot.continued:  # its old nodes are known to have ended, so they are no other side of a split
+            self.left.update(dict.fromkeys(snapshot.state.nodes, signal.SIGTERM))
         self.reporter.catch_up(snapshot)
         self._sharing.start_from(snapshot.checkpoints, snapshot.state.attempt)
 

@@ -23,7 +23,10 @@ class NodeEnder:
 
     def end(self, ending: Ending) -> None:
         """Answer END."""
-        if not ending.only:
+        if ending.outcome == "refused":
+            self._job.reporter.not_begun(ending)
+            self.exit_code = ending.code
+        elif not ending.only:
             self._end(ending)
         elif self._node in ending.only:
             self.leave()

@@ -29,6 +29,7 @@ class Invocation:
     program: str | None  # the one that starts the ranks, under `healrun exec`
     log_folder: str | None  # if the ranks' output goes to files
     slurm_job: str | None
+    continues: bool
 
 
 class JobReporter:
@@ -69,6 +70,7 @@ class JobReporter:
         self.open(snapshot.state.job)
         self._write("earlier", attempts=snapshot.attempts)
         verb = "carrying on with" if self._invocation.slurm_job else "joining"
+        verb = "continuing" if snapshot.continued else verb
         self._say(f"{verb} job {snapshot.state.job}, which is at attempt {snapshot.state.attempt}")
 
     def attempt_begins(self, state: JobState) -> None:
@@ -119,7 +121,13 @@ class JobReporter:
         if checkpoint or ending.outcome != "succeeded":
             self._write("checkpoint", **(asdict(checkpoint) if checkpoint else {"path": None}))
         self._write("end", outcome=ending.outcome, reason=ending.reason, fix=ending.fix)
-        self._say(*text.closing(self._journal.report))
+        report = self._journal.report
+        again = text.with_continue(report["command"], self._invocation.continues) if ending.can_continue else None
+        self._say(*text.closing(report, again))
+
+    def not_begun(self, ending: Ending) -> None:
+        """It gets no record, which would take the place of the running job's in `healrun status`."""
+        self._say(f"{ending.reason}; {ending.fix}")
 
     def _greet(self, state: JobState) -> None:
         program = self._invocation.program

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from types import NoneType
 
-from healrun_policies import Cause, Diagnosis, Remedy, Script
+from healrun_policies import Cause, Checkpoint, Diagnosis, Remedy, Script
 from healrun_policies.diagnosis.across import NodeEvidence
 
 from ..checkpoints.model import Key
@@ -38,6 +38,33 @@ class NodeReport:
     signal: int = 0  # that stops this node
     ended_on_warning: bool = False  # its ranks saved and ended after a USR1 or USR2
     changed_sources: tuple[str, ...] = ()  # the user's files that have been edited
+
+
+@dataclass(frozen=True)
+class EarlierJob:
+    """This is a job of the same command that has left its state in a node's folder."""
+
+    id: str
+    written: float  # when it last wrote that
+    began: float = 0.0
+    checkpoint: Checkpoint | None = None
+    succeeded: bool = False
+    running: bool = False
+    obstacle: str = ""  # why its state is of no use
+
+    @property
+    def ends_the_search(self) -> bool:
+        """Tell whether the jobs before it no longer matter."""
+        return bool(self.checkpoint or self.succeeded or self.running or self.obstacle)
+
+
+@dataclass(frozen=True)
+class EarlierJobs:
+    """This is what a node has found in its folder before the first attempt."""
+
+    jobs: tuple[EarlierJob, ...] = ()
+    continues: bool = False  # the node was given --continue
+    interrupted: bool = False  # by a signal, before it had looked everywhere
 
 
 @dataclass(frozen=True)
@@ -80,13 +107,14 @@ class Start:
 class Ending:
     """This ends the job, or the part that some nodes have in it."""
 
-    outcome: str
+    outcome: str  # as in the report; or "refused", if no job has begun and none is to be recorded
     code: int
     job: str
     reason: str = ""
     fix: str = ""
     may_write: bool = True  # False if another part of the job may still be using the checkpoints
     all_accounted_for: bool = True  # no node has merely fallen silent
+    can_continue: bool = False  # the job's state is on the disk
     only: dict[str, int] = field(default_factory=dict)  # if the job goes on: the nodes that leave, and their signals
 
 
@@ -96,12 +124,15 @@ STOP_RANKS = Request("stop_ranks", AttemptStatus, NodeReport)
 GET_SNAPSHOT = Request("get_snapshot", NoneType, JobSnapshot)
 TAKE_OVER_FILES = Request("take_over_files", dict[str, str], NodeCheckpoints)  # the new owner for each that is gone
 POOL_CHECKPOINTS = Request("pool_checkpoints", list[NodeCheckpoints], list[Key])  # answered with those it can read
+LOOK_BACK = Request("look_back", NoneType, EarlierJobs)  # these two only before the first attempt
+GET_EARLIER = Request("get_earlier", str, JobSnapshot)
 REVIEW = Request("review", Diagnosis, Diagnosis)
 PREPARE = Request("prepare", Preparation, Ready)
 START = Request("start", Start, NoneType)
 END = Request("end", Ending, NoneType)
 
 CHECKPOINTS = Broadcast("checkpoints", NodeCheckpoints)
+HOLD = Broadcast("hold", list[Key])  # the checkpoints that the state on the disk counts on
 SCRIPT = Broadcast("script", Script)
 SNAPSHOT = Broadcast("snapshot", JobSnapshot)
 RESULT = Broadcast("result", AttemptResult)

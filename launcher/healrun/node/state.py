@@ -53,3 +53,4 @@ class JobSnapshot:
     attempts: list[dict[str, Any]]  # as in the report
     checkpoints: list[SavedCheckpoint]
     only_for: str | None = None  # a newcomer, where the others may still have a start to carry out
+    continued: bool = False  # it is from the disk, by --continue, and no attempt has begun since

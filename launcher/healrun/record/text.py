@@ -4,12 +4,14 @@ import os
 import shlex
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from healrun_policies.model.facts import Facts
 from healrun_policies.units import plural
 
 from ..system.text import short
+from .redact import BLOT
 from .report import Report, remedies_in_force
 
 _LINES_QUOTED = 24  # with our own lines, one screen
@@ -33,8 +35,16 @@ def remedy(details: dict[str, Any]) -> str:
     return f"{details['name']} ({details['grade']}): {details['reason']}"
 
 
-def closing(report: Report) -> list[str]:
-    """Return the last screen. A job that needed no help gets none."""
+def with_continue(command: Sequence[str], is_set: bool) -> list[str]:
+    """Return the command that continues a job. The flag may have been set elsewhere than in the command."""
+    if is_set and "--continue" in command:
+        return list(command)
+    at = 2 if command[1] in ("run", "launch", "exec") else 1
+    return [*command[:at], "--continue", *command[at:]]
+
+
+def closing(report: Report, again: Sequence[str] | None = None) -> list[str]:
+    """Return the last screen. A job that needed no help gets none. `again` is the command that continues it."""
     attempts = report["attempts"]
     lines = []
     if report["outcome"] == "failed":
@@ -56,6 +66,9 @@ def closing(report: Report) -> list[str]:
             lines.append(f"to do without {details['name']}: {details['fix']}")
     if report["outcome"] != "succeeded" and report["checkpoint"]:
         lines.append(_checkpoint(report))
+    if again:
+        hidden = f", with your secrets in place of {BLOT}" if any(BLOT in word for word in again) else ""
+        lines.append(f"to continue{hidden}: {shlex.join(again)}")
     if report["fix"]:
         lines.append(f"next: {report['fix']}")
     return lines

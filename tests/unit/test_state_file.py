@@ -1,12 +1,16 @@
-"""The state that crosses a SLURM requeue, in the file that its format's first release wrote."""
+"""The state that crosses a SLURM requeue and --continue, in the files that earlier releases wrote."""
 
 import json
+from dataclasses import replace
 
 from harness import ROOT
 from healrun.checkpoints.model import FlawKind, State
-from healrun.job.requeue_file import RequeueFile
+from healrun.job import state_file
+from healrun.record.redact import Redactor
+from healrun_policies import Grade, Plan, Remedy, Script
 
 STORED = ROOT / "tests" / "stored" / "requeue-1.json"
+WITH_LATER_KEYS = ROOT / "tests" / "stored" / "state-1.json"
 
 
 def comparable(value, name=""):
@@ -19,13 +23,40 @@ def comparable(value, name=""):
     return value
 
 
-def test_every_value_of_format_1_is_read_back(tmp_path):
-    RequeueFile(tmp_path / "again.json", lambda value: value).write(RequeueFile(STORED, None).read())
-    assert comparable(json.loads((tmp_path / "again.json").read_text())) == comparable(json.loads(STORED.read_text()))
+def as_far_as(written, stored):
+    """Leaves out the keys that came after the stored file."""
+    if isinstance(stored, dict):
+        return {key: as_far_as(written[key], item) for key, item in stored.items()}
+    if isinstance(stored, list):
+        return [as_far_as(*pair) for pair in zip(written, stored, strict=True)]
+    return written
+
+
+def test_every_value_of_format_1_is_read_back():
+    for path in STORED, WITH_LATER_KEYS:
+        stored = comparable(json.loads(path.read_text()))
+        written = comparable(json.loads(state_file.encode(state_file.read(path), lambda value: value)))
+        assert as_far_as(written, stored) == stored
+
+
+def test_a_file_without_the_jobs_start_takes_that_of_its_first_attempt():
+    assert state_file.read(STORED).snapshot.state.began == 1798217601.547
+    saved = state_file.read(WITH_LATER_KEYS)
+    assert (saved.snapshot.state.began, saved.folder, saved.slurm_job) == (1798217000.5, "/job", "7_1")
+
+
+def test_no_secret_reaches_the_file():
+    saved = state_file.read(STORED)
+    state = saved.snapshot.state
+    option = replace(state.script.options[0], flag="--password", dest="password", value="pw1")
+    plan = Plan(1, remedies=(Remedy("mirror", Grade.EXACT, "the hub refused hunter2hunter2"),))
+    snapshot = replace(saved.snapshot, state=replace(state, script=Script((option,)), plan=plan))
+    text = state_file.encode(replace(saved, snapshot=snapshot), Redactor({"HF_TOKEN": "hunter2hunter2"}, []))
+    assert "pw1" not in text and "hunter2" not in text
 
 
 def test_the_stored_keys_reach_the_fields_that_mean_them():
-    snapshot = RequeueFile(STORED, None).read().snapshot
+    snapshot = state_file.read(STORED).snapshot
     state = snapshot.state
     assert (state.nodes, state.left_out, state.best_step, state.history.restarts) == (["1a", "2b"], ("c",), 120, 2)
     assert state.plan_for("b").switches.devices == ["GPU-a", "GPU-b", "GPU-c"]

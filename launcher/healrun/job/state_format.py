@@ -1,6 +1,7 @@
-"""Format 1 of the requeue file. Its keys never change, whatever becomes of the classes that it is read into.
+"""Format 1 of the state file. Its keys never change, whatever becomes of the classes that it is read into.
 
 No field has a default, so that a class which has lost a field fails as it is stored, and is not silently cut down.
+The exceptions are keys that came later, which older files lack.
 """
 
 from typing import Any
@@ -164,6 +165,7 @@ class StoredJobState(Struct):
     left_out: tuple[str, ...]
     best_step: int
     leases: int
+    began: float = 0.0
 
 
 class StoredFile(Struct):
@@ -209,7 +211,7 @@ class StoredSnapshot(Struct):
     only_for: str | None
 
 
-class StoredRequeueState(Struct):
+class StoredJob(Struct):
     """This is the whole file."""
 
     restarts: int
@@ -217,3 +219,5 @@ class StoredRequeueState(Struct):
     diagnosis: StoredDiagnosis | None
     succeeded: bool
     format: int
+    folder: str = ""
+    slurm_job: str = ""
