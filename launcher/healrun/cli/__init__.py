@@ -5,7 +5,7 @@ import sys
 from ..system.errors import UsageError
 
 # The commands that are not launches. They are named here so that a launch need not import typer.
-_OTHER_COMMANDS = ("report", "status", "explain", "gpus", "completion", "--help", "-h", "--version")
+_OTHER_COMMANDS = ("report", "status", "checkpoints", "explain", "gpus", "completion", "--help", "-h", "--version")
 
 
 def main() -> None:

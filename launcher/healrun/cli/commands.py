@@ -13,6 +13,7 @@ from ..record import journal, text
 from ..record.page import page
 from ..record.report import build_report
 from ..system.errors import UsageError
+from . import checkpoints as keeping
 from . import completion as completing
 from . import explain as explaining
 from . import gpus as gpu_health
@@ -121,6 +122,37 @@ def report(
         print_json(built)
     elif not html:
         print_lines(text.report(built))
+
+
+checkpoints = typer.Typer()
+app.add_typer(checkpoints, name="checkpoints")
+
+
+@checkpoints.callback(invoke_without_command=True)
+def list_checkpoints(context: typer.Context, as_json: AsJson = False) -> None:
+    """List the checkpoints that healrun knows in this folder, and the files that it keeps."""
+    if not context.invoked_subcommand:
+        entries = keeping.entries(Path.cwd())
+        return print_json(entries) if as_json else print_lines(keeping.as_text(entries))
+
+
+@checkpoints.command()
+def restore(path: Annotated[str, typer.Argument(help="A kept file or folder, as the list gives it.")]) -> None:
+    """Copy a kept checkpoint back to its own name. The files that stood there are kept."""
+    keeping.restore(Path.cwd(), path)
+
+
+@checkpoints.command()
+def clean(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[JOB|PATH]...", help="Remove all that these jobs keep, or these files."),
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Remove all that ended jobs keep.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+) -> None:
+    """Remove kept files. With no argument, only the backups that ended jobs can do without."""
+    sys.exit(keeping.clean(Path.cwd(), names or [], everything, dry_run))
 
 
 @app.command()
