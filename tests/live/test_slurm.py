@@ -165,11 +165,14 @@ def test_a_requeue_repeats_no_finished_command_and_spares_the_rest_of_an_array(c
     assert [path.read_text() for path in tmp_path.glob("ran-?")] == ["x", "x"]
 
 
-def test_scancel_is_final(submit, tmp_path):
+def test_scancel_is_final_until_a_new_job_continues(submit, tmp_path, clean):
     job = submit(HELD).wait_for_files("held-0", "held-1")
     ask("scancel", "1")
     job.exits(143)
     assert "it was cancelled, so it is not requeued" in log(tmp_path)
+    assert "to continue: healrun --continue" in log(tmp_path)
+    job = submit(flags="--continue").succeeds()
+    assert (job.result["weights"], job.steps.count(8)) == (clean, 1)
 
 
 def test_a_hopeless_job_is_not_requeued(submit, tmp_path):

@@ -2,8 +2,10 @@
 
 import os
 import socket
+import threading
 import time
 from dataclasses import replace
+from unittest import mock
 
 import psutil
 import pytest
@@ -15,13 +17,14 @@ from healrun.job import past_jobs, state_file
 from healrun.job.continuation import forbidden_remedy, last_unfinished, why_not_continue, with_fresh_budget
 from healrun.job.past_jobs import Life, PastJob
 from healrun.job.state_file import SavedJob
-from healrun.job.state_keeper import Allowance
+from healrun.job.state_keeper import Allowance, StateKeeper
 from healrun.node.requests import EarlierJob
 from healrun.node.state import JobSnapshot, JobState
 from healrun.record import text
 from healrun.record.journal import Journal, status_beside
 from healrun.record.report import empty_report
 from healrun.settings import Settings
+from healrun.system.event_loop import EventLoop
 from healrun_policies import Cause, Checkpoint, Diagnosis, Failure, Grade, History, Plan, Remedy
 from healrun_policies.planning.decide import Limits
 
@@ -100,6 +103,21 @@ def test_a_job_that_saves_at_every_step_has_its_state_written_once_a_second():
     assert written[:60] == [n / 100 for n in range(60)]
     assert len(written) <= 160
     assert all(allowance.take(1000) for _ in range(10))
+
+
+def test_a_disk_that_does_not_answer_stalls_neither_the_job_nor_its_end(tmp_path, monkeypatch):
+    answers = threading.Event()
+    monkeypatch.setattr(state_file, "write", lambda path, text: answers.wait())
+    job = mock.Mock(diagnosis=None, state=JobState("a", 1), **{"reporter.folder": tmp_path})
+    job.snapshot.return_value = JobSnapshot(job.state, [], [])
+    tracker, cluster, signals = mock.Mock(catalog=Catalog()), mock.Mock(), mock.Mock(hurry=False)
+    cluster.me.name = "n"
+    loop = EventLoop(pytest.fail)
+    keeper = StateKeeper("key", None, job, tracker, cluster, loop, signals, lambda value: value, mock.Mock())
+    keeper.keep_current(0)
+    assert "does not answer" in keeper.flush(0)
+    answers.set()
+    assert keeper.flush(180) is None
 
 
 def test_the_checkpoint_that_the_stored_state_names_keeps_its_backup():

@@ -90,8 +90,8 @@ class Continuation:
                 return refusal
             snapshot = replace(found, state=with_fresh_budget(found.state), continued=True)
             cluster.broadcast(SNAPSHOT, snapshot, here_too=True)
-            before = snapshot.state.plan.ranks_asked_for
+            before = snapshot.state.plan.world_size
             if (now := sum(info.ranks for info in cluster.present.values())) != before:
-                warning = f"the job began with {plural(before, 'rank')} and now has room for {now}; it keeps its batch"
+                warning = f"the job had {plural(before, 'rank')} and now has room for {now}; it keeps its global batch"
                 cluster.broadcast(WARNING, warning, here_too=True)
         return None
