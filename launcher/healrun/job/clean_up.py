@@ -32,7 +32,8 @@ def needless_backups(job: PastJob) -> list[str]:
                 needless.add(file.backup)
             else:
                 needed.add(file.backup)
-    return [path for path, kind in _kept_by(job) if kind is Kind.BACKUP and path in needless - needed]
+    needless -= needed
+    return [path for path, kind in _kept_by(job) if kind is Kind.BACKUP and path in needless]
 
 
 def enforce_bound(folder: Path) -> str | None:

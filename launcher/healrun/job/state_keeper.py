@@ -24,6 +24,7 @@ from .state_file import SavedJob
 
 _WRITES_IN_A_BURST = 60  # a save takes about four
 _SECONDS_PER_WRITE = 1.0  # once a burst is spent
+_SHARE_OF_THE_TIME = 0.05  # that the loop may spend on the state, if a checkpoint has thousands of files
 
 
 class Allowance:
@@ -38,6 +39,9 @@ class Allowance:
             return False
         self._spent_until = spent_until
         return True
+
+    def charge(self, seconds_of_work: float) -> None:
+        self._spent_until += max(0, seconds_of_work / _SHARE_OF_THE_TIME - _SECONDS_PER_WRITE)
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,9 @@ class StateKeeper:
         catalog = self._tracker.catalog
         best = [saved.key for saved in (catalog.good() or catalog.candidates())[:1]]
         self._hold([*self._held, *best])
+        began = time.thread_time()
         self._write(hold=best)
+        self._allowance.charge(time.thread_time() - began)
 
     def note_end(self, diagnosis: Diagnosis | None, fresh_budget: bool = False, succeeded: bool = False) -> None:
         """Say how the job has ended here, for the writes from now on."""

@@ -103,6 +103,8 @@ def test_a_job_that_saves_at_every_step_has_its_state_written_once_a_second():
     assert written[:60] == [n / 100 for n in range(60)]
     assert len(written) <= 160
     assert all(allowance.take(1000) for _ in range(10))
+    allowance.charge(seconds_of_work=5)
+    assert not allowance.take(1040)
 
 
 def test_a_disk_that_does_not_answer_stalls_neither_the_job_nor_its_end(tmp_path, monkeypatch):
