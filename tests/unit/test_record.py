@@ -118,6 +118,77 @@ def test_secrets_are_redacted(secret, redacted):
     assert Redactor(env, command)(secret) == redacted
 
 
+SECRET = "made0up9secret"
+
+
+@pytest.mark.parametrize(
+    "env, command",
+    [
+        *(({name: SECRET}, []) for name in ("DB_PASS", "MYSQL_PWD", "PGPASS", "SMTP_PW", "API_KEYS")),
+        ({"API_KEYS": f"another1,{SECRET}"}, []),
+        ({"DB": f"postgres://me:{SECRET}@db/x"}, []),
+        ({}, ["--pass", SECRET]),
+        ({}, [f"--db-pwd={SECRET}"]),
+        ({}, [f"db.pass={SECRET}"]),
+        ({}, ["--api-keys", "another1", SECRET, "--lr", "1"]),
+        ({}, ["bash", "-c", f"python x.py --password {SECRET}; echo done"]),
+        ({}, ["bash", "-c", f"DB_PASS={SECRET} python x.py"]),
+        ({}, ["bash", "-c", f"python x.py --token \\\n  '{SECRET}' # it's late"]),
+        ({}, ["ssh", "host", f"bash -c 'python x.py --pass \"{SECRET}\"'"]),
+    ],
+)
+def test_a_secret_is_known_wherever_it_turns_up_again(env, command):
+    assert SECRET not in str(Redactor(env, command)([command, f"login failed: {SECRET}"]))
+
+
+@pytest.mark.parametrize(
+    "given, redacted",
+    [
+        ("python x.py --pass abc --lr 1 && ls", "python x.py --pass *** --lr 1 && ls"),
+        ("sh -c 'x --password \"a b\" -v'", "sh -c 'x --password *** -v'"),
+        ("DB_PASS=abc python train.py", "DB_PASS=*** python train.py"),
+        ("redis://:ab/1@host and amqp://me:12/c@host/x", "redis://***@host and amqp://***@host/x"),
+        ("Server=db;UID=me;PWD=abc", "Server=db;UID=me;PWD=***"),
+    ],
+)
+def test_only_the_secret_is_taken_out_of_a_shell_command(given, redacted):
+    assert Redactor({}, ["bash", "-c", given])(given) == redacted
+
+
+def test_names_that_only_resemble_a_secrets_are_left_alone(tmp_path):
+    env = {"PWD": "/home/me/work", "OLDPWD": "/home/me/old", "CONTAINER_PWD": str(tmp_path), "COMPASS": "northwest"}
+    flags = "--passes 3 --bypass decoder --max-tokens 100000 --forward-pass chunked --low-pass 0.12345 --keys images"
+    urls = "http://node1:8080/@me/x hdfs://name.node:9000/a@b hf://datasets/a/b@main http://[::1]:80/a@b"
+    command = [*flags.split(), "bash", "-c", f"cd /home/me/work; x {flags} {urls}"]
+    words = [*command, *env.values(), "give --token to log in", "PWD=/home/me/old", "in the backward pass: something"]
+    assert Redactor(env, command)(words) == words
+
+
+def test_a_record_that_is_deleted_is_written_again_whole(tmp_path):
+    said = []
+    writer = journal.Journal(tmp_path, said.append)
+    writer.begin("node", id="job")
+    for number in range(1, 4):
+        attempt_of(writer, number, 5)
+        before = writer.path.read_bytes()
+        shutil.rmtree(tmp_path / ".healrun")
+        writer.write("warning", text="later") if number < 3 else writer.close()
+        assert writer.path.read_bytes().startswith(before)
+    assert build_report(journal.read(writer.path))["warnings"] == ["later"] * 2
+    assert (writer.path.stat().st_mode & 0o777, writer.folder.stat().st_mode & 0o777) == (0o600, 0o700)
+    assert ["written again" in line for line in said] == [True] * 3
+
+
+def test_a_record_that_cannot_be_written_again_is_reported_once(tmp_path):
+    said = []
+    writer = journal.Journal(tmp_path / "work", said.append)
+    writer.begin("node", id="job")
+    shutil.rmtree(tmp_path / "work")
+    attempt_of(writer, 1, 5)
+    writer.close()
+    assert (["is lost" in line for line in said], (tmp_path / "work").exists()) == ([True], False)
+
+
 STORED = ROOT / "tests" / "stored"  # as each format's first release wrote them. They must never be changed
 
 

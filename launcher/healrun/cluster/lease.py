@@ -16,11 +16,12 @@ class Lease:
 
     def sign_in(self, folder: str) -> None:
         """Leave a file for this node, by which the others can later tell that they share the folder with it."""
-        if folder not in self._folders:
+        mark = os.path.join(folder, f"node-{self._node}")
+        if folder not in self._folders or not os.path.exists(mark):  # the folder may have been deleted
             with contextlib.suppress(OSError):
                 os.makedirs(folder, PRIVATE, exist_ok=True)
-                os.close(os.open(os.path.join(folder, f"node-{self._node}"), os.O_CREAT | os.O_WRONLY, 0o600))
-                self._folders.append(folder)
+                os.close(os.open(mark, os.O_CREAT | os.O_WRONLY, 0o600))
+                self._folders += [] if folder in self._folders else [folder]
 
     def shared_with(self, nodes: Collection[str]) -> str | None:
         """Return a folder in which all these nodes have signed in."""

@@ -1,12 +1,14 @@
 """The journal: one JSON object a line, only ever appended to. docs/record.md gives the format."""
 
 import contextlib
+import errno
 import io
 import json
 import os
 import re
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,6 +25,8 @@ from .report import add_event, build_report, empty_report
 FORMAT = 1
 LONGEST_LINE = 16 << 20
 SECONDS_OF_SILENCE = 90.0  # until a node is taken for dead. A network file system may show a minute-old file
+_FLAGS = os.O_RDWR | os.O_CREAT | os.O_APPEND
+_BLOCK = 1 << 20
 _START = 64  # bytes, from which the encoding is told
 _LONGEST_PREAMBLE = 1 << 20  # a file with no event this far in is no journal
 
@@ -42,6 +46,8 @@ class Journal:
         self._held_back: list[str] = []
         self._file: int | None = None
         self._failed = False
+        self._lost = False  # it was deleted, and could not be written again
+        self._lock = threading.Lock()  # the status file's thread looks after the file too
 
     def begin(self, node: str, **job: Any) -> None:
         self.folder = self._root / HIDDEN / job["id"]
@@ -68,17 +74,60 @@ class Journal:
         else:
             self._held_back.append(line)
 
+    def keep_in_place(self) -> None:
+        """If the file has been deleted, write it again from the descriptor, which still has all of it."""
+        with self._lock:
+            if self._file is None or not self._is_deleted():
+                return
+            try:
+                self._write_again(self._file)
+                self._say(f"the job's record was deleted, and has been written again to {self.folder}")
+                self._lost = False
+            except OSError as error:
+                if not self._lost:
+                    self._say(f"the job's record in {self.folder} was deleted, and is lost: {error.strerror}")
+                self._lost = True
+
     def close(self) -> None:
-        if self._file is not None:
-            with contextlib.suppress(OSError):
-                os.close(self._file)
+        self.keep_in_place()
+        with self._lock, contextlib.suppress(OSError):
+            file, self._file = self._file, None
+            if file is not None:
+                os.close(file)
+
+    def _is_deleted(self) -> bool:
+        assert self.path
+        try:
+            os.stat(self.path)
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+        return False
+
+    def _write_again(self, old: int) -> None:
+        assert self.folder and self.path
+        self.folder.parent.mkdir(exist_ok=True)  # but not the job's own folder, which is the user's to remove
+        self.folder.mkdir(mode=PRIVATE, exist_ok=True)
+        new = os.open(self.path, _FLAGS | os.O_EXCL, 0o600)
+        try:
+            copied = 0
+            while block := os.pread(old, _BLOCK, copied):
+                copied += os.write(new, block)
+            os.dup2(new, old, inheritable=False)
+        except OSError:
+            self.path.unlink()  # so that the next try finds it deleted still
+            raise
+        finally:
+            os.close(new)
+        self._hide_from_git()
 
     def _append(self, line: str) -> None:
+        self.keep_in_place()
         try:
             # After a failed write, the half line that it may have left must not spoil this one.
             data = (f"\n{line}\n" if self._failed else f"{line}\n").encode()
-            if os.write(self._open(), data) < len(data):
-                raise OSError(0, "the disk is full")
+            with self._lock:
+                if os.write(self._open(), data) < len(data):
+                    raise OSError(0, "the disk is full")
         except OSError as error:
             if not self._failed:
                 self._say(f"the job goes on, but its record cannot be written to {self.folder}: {error.strerror}")
@@ -88,12 +137,17 @@ class Journal:
         assert self.folder and self.path
         if self._file is None:
             self.folder.mkdir(mode=PRIVATE, parents=True, exist_ok=True)
-            self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            self._file = os.open(self.path, _FLAGS, 0o600)
             with contextlib.suppress(OSError):
                 if os.fstat(self._file).st_size:  # an earlier allocation may have been killed in mid-line
                     os.write(self._file, b"\n")
-                (self.folder / ".gitignore").write_text("*\n")
+            self._hide_from_git()
         return self._file
+
+    def _hide_from_git(self) -> None:
+        assert self.folder
+        with contextlib.suppress(OSError):
+            (self.folder / ".gitignore").write_text("*\n")
 
 
 def find(folder: Path, job: str | None) -> Path:

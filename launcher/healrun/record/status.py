@@ -45,6 +45,7 @@ class StatusFile:
         while not self._closed.wait(seconds):
             if path := self._path():
                 seconds = SECONDS_BETWEEN_WRITES
+                self._journal.keep_in_place()
                 with contextlib.suppress(OSError):
                     self._write(path)
                 with contextlib.suppress(OSError):
