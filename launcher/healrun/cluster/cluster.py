@@ -12,7 +12,7 @@ from ..settings import Rendezvous
 from ..system.errors import UsageError
 from ..system.event_loop import EventLoop
 from . import wire
-from .node_info import NodeInfo, conflict, free_name, other_arguments
+from .node_info import NodeInfo, conflict, free_name, other_arguments, other_job
 from .topics import Answer, Broadcast, Publication, Question, Request, Value
 
 
@@ -44,6 +44,12 @@ class Cluster:
         self.refusal: UsageError | None = None
         self.clock_ahead = 0.0  # of the leader's monotonic clock
         self.on_join: Callable[[NodeInfo], None] = lambda info: None
+        self.on_permit: Callable[[float], None] = lambda until: None
+        self._absent_until: float | None = None
+        self._ranks_attempt = 0  # for which this node has started ranks under the present leader
+        self._permit = 0, 0.0  # the last from the link: its attempt, and when it runs out
+        self._has_no_id = rendezvous is not None and rendezvous.id == Rendezvous.id
+        self._commands: set[str] = set()  # of the nodes that began the job, if it has no id
         self._loop = loop
         self._strict = strict
         self._warn = warn
@@ -74,6 +80,11 @@ class Cluster:
     def regrouped(self) -> bool:
         """Tell whether every node that followed the last leader is here, or lost."""
         return all(node in self._present or node in self.gone for node in self._expected)
+
+    @property
+    def was_absent(self) -> bool:
+        """Tell whether this node has been paused for so long that the others may have gone on, and even finished."""
+        return self._absent_until is not None
 
     def is_present(self, node: str) -> bool:
         return node in self._present
@@ -118,12 +129,16 @@ class Cluster:
         """Return the latest value of each other node."""
         return {node: wire.read(value, topic.kind) for node, value in self._published.get(topic.name, {}).items()}
 
-    def set_training(self, assigned: list[str] | None) -> None:
+    def set_training(self, assigned: list[str] | None, attempt: int = 0) -> None:
         """Say which nodes have ranks from now on, or None between attempts."""
         if assigned:
             self._published.clear()
         if self._link:
-            self._link.command(training=bool(assigned), **({"assigned": assigned} if assigned else {}))
+            start = {"assigned": assigned, "attempt": attempt} if assigned else {}
+            self._link.command(training=bool(assigned), **start)
+        if assigned and self._has_no_id:  # any node may come to lead, and must know who belongs
+            self._commands.update(info.command for info in self.present.values())
+            self._send("commands", commands=sorted(self._commands))
 
     def forget(self, node: str) -> None:
         self._present.discard(node)
@@ -135,6 +150,11 @@ class Cluster:
     @property
     def has_request(self) -> bool:
         return self._pending is not None
+
+    def begin_ranks(self, attempt: int) -> None:
+        """From now on the permit is renewed for as long as the nodes of this attempt stay in touch."""
+        self._ranks_attempt = attempt
+        self._renew_permit()
 
     def handle(self, request: Request[Question, Answer], handler: Callable[[Question], Answer]) -> None:
         self._handlers[request.name] = request, handler
@@ -214,13 +234,27 @@ class Cluster:
                 self.clock_ahead = event.get("clock_ahead", 0.0)
                 for body in event["bodies"]:
                     self._read(node, body)
+            case "in_touch":
+                self._permit = event["attempt"], event["until"]
+                self._renew_permit()
+                if event["attempt"] == self._ranks_attempt and event["since"] > (self._absent_until or 0):
+                    self._absent_until = None
+            case "absent":
+                self._absent_until = event["until"]
             case "trouble":
                 self.troubles[event["topic"]] = event["text"]
             case "broken":
                 self.refusal = UsageError(f"this node cannot reach the others: {event['text']}")
                 self._change_leader(None)
 
+    def _renew_permit(self) -> None:
+        attempt, until = self._permit
+        if attempt == self._ranks_attempt:
+            self.on_permit(until)
+
     def _change_leader(self, leader: str | None) -> None:
+        self._ranks_attempt = 0
+        self._permit = 0, 0.0
         self.leader = leader
         self.term += 1
         self.clock_ahead = 0.0
@@ -234,8 +268,13 @@ class Cluster:
                 self._admit(wire.read(body["card"], NodeInfo))
             case "welcome" if body["node"] == self.me.id:
                 self.me = replace(self.me, name=body["name"])
+                self._commands.update(body["commands"])
                 if body["warning"]:
                     self._warn(body["warning"])
+            case "commands":
+                self._commands.update(body["commands"])
+            case "dropped" if body["node"] == self.me.id:
+                self._pending = None  # the leader has gone on without the answer
             case "refusal" if body["node"] == self.me.id:
                 self.refusal = UsageError(body["why"])
             case "request" if not self.leading and self.me.id in body["to"]:
@@ -254,7 +293,7 @@ class Cluster:
     def _admit(self, info: NodeInfo) -> None:
         others = [other for other in self.present.values() if other.id != info.id]
         info = replace(info, name=free_name(info.name, {other.name for other in others}))
-        if why := conflict(info, self.me, others, self._strict):
+        if why := other_job(info, self.me, self._commands) or conflict(info, self.me, others, self._strict):
             self._send("refusal", node=info.id, why=why)
             self.troubles[info.id] = why
             self._warn(f"a node was turned away: {why}")
@@ -264,5 +303,5 @@ class Cluster:
         self._infos[info.id] = info
         self._present.add(info.id)
         self.gone.pop(info.id, None)
-        self._send("welcome", node=info.id, name=info.name, warning=warning)
+        self._send("welcome", node=info.id, name=info.name, warning=warning, commands=sorted(self._commands))
         self.on_join(info)

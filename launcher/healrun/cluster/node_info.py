@@ -1,12 +1,13 @@
 """What a node says of itself when it joins, and what keeps two nodes from being one job."""
 
 import difflib
+import hashlib
 import os
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-PROTOCOL = 2  # raise it when nodes of this release and the last could misread each other
+PROTOCOL = 3  # raise it when nodes of this release and the last could misread each other
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,23 @@ class NodeInfo:
     script: str = ""
     args: tuple[str, ...] = ()
     protocol: int = PROTOCOL
+
+    @property
+    def command(self) -> str:
+        """Return a short name for what the node runs."""
+        return hashlib.sha256(ascii((self.role, os.path.basename(self.script), *self.args)).encode()).hexdigest()[:16]
+
+
+def other_job(new: NodeInfo, leader: NodeInfo, commands: Collection[str]) -> str | None:
+    """Return why a node is taken for another job's, given the commands with which a job that has no id began."""
+    if not commands or new.command in commands:
+        return None
+    same_script = os.path.basename(new.script) == os.path.basename(leader.script)
+    what = other_arguments(new, leader) if same_script else _differ(new, leader, new.script, leader.script)
+    return (
+        f"a job with no --rdzv-id already runs at this endpoint, and {what or f'{new.name} has another --role'}; "
+        "give each job an endpoint or an --rdzv-id of its own, and all nodes of one job the same"
+    )
 
 
 def conflict(new: NodeInfo, leader: NodeInfo, present: Collection[NodeInfo], strict: bool) -> str | None:

@@ -10,11 +10,13 @@ from typing import Any
 
 import tenacity
 
+from ..probe.protocol import permit
 from ..settings import Rendezvous
 from ..system.network import PortProblem, check_port, is_refusal
 from .address import Address
 from .endpoint import Endpoint
 from .mailbox import FollowerMailbox, LeaderMailbox, open_store
+from .receipts import Dates, Receipts, permit_seconds
 
 _BEAT = 1.0
 _CHECK_PORT_AFTER = 1.5 * _BEAT
@@ -34,7 +36,9 @@ class LinkState:
         self.outbox: collections.deque[Any] = collections.deque()
         self.succession: list[Address] = []  # who is to lead after whom. Empty until the job has begun
         self.assigned: list[str] | None = None
+        self.attempt = 0  # the last that this node has started as the leader
         self.training = False
+        self._stuck = False
         self._wake = threading.Event()
         self._busy_until = 0.0
         self._answered_at = time.monotonic()
@@ -46,6 +50,7 @@ class LinkState:
             self.outbox.append(command["send"])
             self._wake.set()
         self.assigned = command.get("assigned", self.assigned)
+        self.attempt = command.get("attempt", self.attempt)  # after its nodes, since another thread reads both
         self.training = command.get("training", self.training)
 
     def flush(self) -> None:
@@ -59,7 +64,19 @@ class LinkState:
         if now > self._asked_at + 30 and self._answered_at >= self._asked_at:
             self._asked_at = now
             self.emit("ping")
-        return self._answered_at >= self._asked_at or now < self._asked_at + _SUPERVISOR_STUCK
+        stuck = self._answered_at < self._asked_at and now >= self._asked_at + _SUPERVISOR_STUCK
+        if stuck and not self._stuck:
+            self.emit("absent", until=permit.now())
+        self._stuck = stuck
+        return not stuck
+
+    def in_touch(self, attempt: int, since: float | None) -> None:
+        if attempt and since is not None:
+            self.emit("in_touch", attempt=attempt, since=since, until=since + permit_seconds(self.silence))
+
+    def note_pause(self, seconds: float) -> None:
+        if seconds > permit_seconds(self.silence):
+            self.emit("absent", until=permit.now())
 
     def rest(self, bodies: list[Any]) -> None:
         if any(body["kind"] != "publication" for body in bodies):
@@ -82,12 +99,14 @@ class LinkState:
 class AwakeClock:
     """This clock counts only while the process is awake, so a paused machine does not take the others for silent."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_gap: Callable[[float], None]) -> None:
+        self._on_gap = on_gap
         self._seconds = 0.0
-        self._last = time.monotonic()
+        self._last = permit.now()
 
     def read(self) -> float:
-        now = time.monotonic()
+        now = permit.now()
+        self._on_gap(now - self._last)
         self._seconds += min(now - self._last, _BEAT)
         self._last = now
         return self._seconds
@@ -105,6 +124,10 @@ class Following:
         self._heard = False
         self._successor: Address | None = None
         self._lags: collections.deque[float] = collections.deque(maxlen=30)
+        self._dates = Dates()
+        self._attempt = 0  # only one whose start was seen from here: a node that has been away has ended its ranks
+        self._asked_at = 0.0  # for broadcasts, the last time. Those that come next were sent after that
+        self._number = 0  # of the last broadcast that was read
 
     def run(self) -> Address | None:
         """Until the leader is lost, or has named another."""
@@ -112,13 +135,14 @@ class Following:
         self._link_state.emit("following", node=self._leader.id)
         # A call to a store that has fallen silent may never return, so it is made by a thread that can be left.
         threading.Thread(target=self._keep_in_touch, daemon=True).start()
-        clock = AwakeClock()
+        clock = AwakeClock(self._link_state.note_pause)
         heard_at = 0.0
         while not self._over.wait(0.1) and clock.read() < heard_at + self._link_state.silence:
             if self._heard:
                 self._heard = False
                 heard_at = clock.read()
         self._over.set()
+        clock.read()  # it may have been a pause that ended the wait
         return self._successor
 
     def _keep_in_touch(self) -> None:
@@ -137,16 +161,21 @@ class Following:
         sent_at = 0.0
         store = open_store(link_state.host_of(self._leader), self._leader.port, 3)
         while True:
+            asked_at = permit.now()
             broadcasts = self._mailbox.broadcasts(store)
             if self._over.is_set():
                 return
+            attempt = self._attempt
             bodies = [body for broadcast in broadcasts for body in self._read(broadcast)]
+            self._asked_at = asked_at
+            if bodies:  # all at once, so that no request is served before the news that it is out of date
+                link_state.emit("mail", node=self._leader.id, bodies=bodies, clock_ahead=min(self._lags))
             if self._successor:
                 return
             now = time.monotonic()
             sending = list(link_state.outbox)
-            if sending or (now > sent_at + _BEAT and link_state.may_beat(now)):
-                self._mailbox.send(store, {"from": self._me, "bodies": sending})
+            if sending or attempt != self._attempt or (now > sent_at + _BEAT and link_state.may_beat(now)):
+                self._mailbox.send(store, {"from": self._me, "bodies": sending, "read": (self._attempt, self._number)})
                 if self._over.is_set():
                     return
                 sent_at = now
@@ -163,9 +192,12 @@ class Following:
             self._link_state.succession = [Address(*address) for address in broadcast["succession"]]
         if "successor" in broadcast:
             self._successor = Address(*broadcast["successor"])
-        if bodies := broadcast.get("bodies", []):
-            self._link_state.emit("mail", node=self._leader.id, bodies=bodies, clock_ahead=min(self._lags))
-        return list(bodies)
+        if "number" in broadcast:
+            self._number = broadcast["number"]
+            self._attempt = broadcast.get("begins", self._attempt)
+            self._dates.note(self._number, self._asked_at)
+            self._link_state.in_touch(self._attempt, self._dates.of(broadcast["read_by_all"]))
+        return list(broadcast.get("bodies", []))
 
 
 class Leading:
@@ -179,7 +211,11 @@ class Leading:
         self._store = store
         self._mailbox = mailbox
         self._endpoint = endpoint
-        self._clock = AwakeClock()
+        self._clock = AwakeClock(link_state.note_pause)
+        self._dates = Dates()
+        self._receipts = Receipts()
+        self._number = 0  # of the last broadcast
+        self._read_by_all = 0  # as that one said
         self._port_checker = ThreadPoolExecutor(16)
         self._addresses = {address.id: address for address in link_state.succession if address.id != me.id}
         self._heard_at = dict.fromkeys(self._addresses, 0.0)  # of the nodes that are here, or are expected
@@ -196,6 +232,7 @@ class Leading:
         state = ""
         link_state.outbox.clear()
         link_state.training = False
+        link_state.attempt = 0
         link_state.emit("leading", expected=list(self._addresses))
         for lookout in self._mind_the_endpoint, self._look_for_another_leader:
             threading.Thread(target=self._repeat, args=(lookout,), daemon=True).start()
@@ -214,8 +251,9 @@ class Leading:
                 if succession and (succession != link_state.succession or len(self._here) > known)
                 else {}
             )
-            if sending or news or len(self._here) > known or (now > published_at + _BEAT and link_state.may_beat(now)):
-                self._mailbox.publish({"time": time.monotonic(), "bodies": sending, **news}, now)
+            urgent = sending or news or len(self._here) > known or self._ranks_await_a_permit()
+            if urgent or (now > published_at + _BEAT and link_state.may_beat(now)):
+                self._mailbox.publish({"time": time.monotonic(), "bodies": sending, **news, **self._receipt()}, now)
                 published_at = now
                 link_state.succession = succession
                 for _ in sending:
@@ -227,8 +265,26 @@ class Leading:
         self._over = True
         return self._successor
 
+    def _ranks_await_a_permit(self) -> bool:
+        return not self._read_by_all and bool(self._receipts.attempt and self._receipts.read_by_all(self._number))
+
+    def _receipt(self) -> dict[str, int]:
+        """Number the next broadcast, and say how far all have read."""
+        link_state = self._link_state
+        begins = {}
+        if (attempt := link_state.attempt) != self._receipts.attempt:
+            self._receipts = Receipts(attempt, set(link_state.assigned or ()) - {self._me.id})
+            begins = {"begins": attempt}
+        self._number += 1
+        self._dates.note(self._number, permit.now())
+        self._read_by_all = self._receipts.read_by_all(self._number)
+        link_state.in_touch(attempt, self._dates.of(self._read_by_all))
+        return {"number": self._number, "read_by_all": self._read_by_all, **begins}
+
     def _read(self, message: dict[str, Any]) -> list[Any]:
         sender = Address(*message["from"])
+        attempt, number = message.get("read", (0, 0))
+        self._receipts.take(sender.id, attempt, number, self._link_state.training)
         if sender.id not in self._here:
             self._here.add(sender.id)
             self._addresses[sender.id] = sender
@@ -263,6 +319,8 @@ class Leading:
                 del self._heard_at[node]
                 self._here.discard(node)
                 self._port_checks.pop(node, None)
+                self._receipts.lose(node)
+                self._link_state.outbox.append({"kind": "dropped", "node": node})
                 self._link_state.emit("lost", node=node, proved=refused)
             elif (node not in self._here or now > heard_at + _CHECK_PORT_AFTER) and (not asked or asked.done()):
                 self._port_checks[node] = self._port_checker.submit(self._link_state.check_port, self._addresses[node])

@@ -56,7 +56,7 @@ class Membership:
     def attempt_begins(self, state: JobState) -> None:
         self._waiting_since = None
         self.holds_lease = False
-        self._cluster.set_training(state.nodes)
+        self._cluster.set_training(state.nodes, state.attempt)
 
     def welcome(self, info: NodeInfo) -> None:
         state = self._job.state
@@ -115,7 +115,9 @@ class Membership:
         names = ", ".join(assignment.name for assignment in job.state.assignments if assignment.id in absent)
         if len(absent) == len(members):  # if they only cannot be reached, they have noticed nothing
             return Stop(f"{names} may still be training, and this node had no ranks", "start the job again")
-        is_sure = may_go_on(members, cluster.present, proved_gone=[node for node in absent if cluster.gone.get(node)])
+        # Nodes that went while this one was paused may have finished the job first.
+        proved_gone = [node for node in absent if cluster.gone.get(node) and not cluster.was_absent]
+        is_sure = may_go_on(members, cluster.present, proved_gone)
         folder = self._lease.shared_with(absent)
         if folder is None:
             fix = "save checkpoints to a file system that the nodes share"

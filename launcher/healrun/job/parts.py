@@ -17,10 +17,12 @@ from ..checkpoints.sharing import Sharing
 from ..checkpoints.tracker import Tracker
 from ..cluster.cluster import Cluster
 from ..cluster.node_info import NodeInfo
+from ..cluster.permit import Permit
 from ..gpus.assignment import Gpus
 from ..gpus.host import Host
 from ..gpus.monitor import Monitor
 from ..node.evidence import wait_for_checks
+from ..probe.protocol.permit import VARIABLE as PERMIT_VARIABLE
 from ..ranks.command import CommandBuilder
 from ..ranks.launch import Launcher
 from ..ranks.logs import Logs
@@ -84,6 +86,8 @@ def open_core(settings: Settings, stack: ExitStack) -> Core:
     stack.callback(journal.close)
     cluster = Cluster(loop, _node_info(settings, journal), settings.rendezvous, settings.limits.strict, warn)
     core = Core(console, journal, warn, loop, signals, cluster, StatusFile(journal))
+    if not cluster.alone:
+        _open_permit(cluster, stack)
     if settings.notify:
         _start_alerts(settings, core, stack)
     if settings.metrics:
@@ -138,6 +142,13 @@ def _node_info(settings: Settings, journal: Journal) -> NodeInfo:
         return info
     script, *args = journal.redact([settings.command[-1], *settings.args])
     return replace(info, node_rank=rendezvous.node_rank, nodes=rendezvous.nodes, script=script, args=tuple(args))
+
+
+def _open_permit(cluster: Cluster, stack: ExitStack) -> None:
+    permit = Permit()
+    stack.callback(permit.close)
+    cluster.on_permit = permit.extend
+    os.environ[PERMIT_VARIABLE] = permit.address  # every process of the job inherits it, standbys too
 
 
 def _start_alerts(settings: Settings, core: Core, stack: ExitStack) -> None:

@@ -91,6 +91,8 @@ class Attempt:
             self.phase = Phase.STOPPING
 
     def _start_ranks(self) -> None:
+        if self._cluster.term == self._term:
+            self._cluster.begin_ranks(self.ranks.spec.attempt)
         self.ranks.start()
         if problem := self.ranks.launch.problem:
             if self.ranks.spec.attempt == 1 and self._cluster.alone:

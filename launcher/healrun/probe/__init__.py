@@ -19,6 +19,7 @@ HOOKS = (
     "lifecycle.imports",
     "lifecycle.temp_folders",
     "lifecycle.shutdown",
+    "checkpoints.fence",  # before any hook of ours that changes a file
     "checkpoints.saves",
     "checkpoints.loads",
     "checkpoints.backups",
