@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from harness import ACCUMULATES, HEALRUN, KILL_AT_10, TORCHRUN, TRAIN, free_port, plug_in, wait_for, write
+from healrun.cli.status import status_of
 from healrun.record import journal
 from healrun.record.report import build_report
 
@@ -128,6 +129,25 @@ def test_a_hang_on_another_node_is_named(nodes, clean):
     assert job.failures == [("hang", 1)]
     assert "with rank 0 waiting in all_reduce" in job.attempts[0]["summary"]
     assert job.result["weights"] == clean
+
+
+def test_a_stall_on_another_node_is_shown_and_then_ended(nodes, tmp_path, clean):
+    uploads = """
+        def upload():
+            Path("stalled").touch()
+            time.sleep(600)
+        def after_epoch():
+            if epoch == 1 and rank == 1 and once():
+                upload()
+    """
+    first, second = nodes.train(uploads, flags="--hang-timeout 0 --stall-timeout 20")
+    path = journal.find(first.wait_for_files("stalled").folder, None)
+    wait_for(lambda: (status_of(path)["stall"] or {}).get("place", "").endswith("in upload"), "the status")
+    status = status_of(path)
+    assert ([rank["rate"] for rank in status["ranks"]], status["checkpoint"]["step"]) == ([0, 0], 8)
+    job = all_succeed([first, second])
+    assert (job.failures[-1], job.result["weights"]) == (("hang", 1), clean)
+    assert job.says("rank 1 stalled, with rank 0 waiting") and job.says("in upload")
 
 
 def test_honest_work_on_one_node_is_no_hang_and_the_other_waits_for_its_last_save(nodes):
@@ -385,14 +405,33 @@ def test_too_few_nodes_wait_for_a_replacement_and_then_stop(nodes):
     assert first.says("last good checkpoint: out/epoch_1.pt")
 
 
-def test_a_frozen_node_that_wakes_up_does_not_train(nodes, tmp_path):
+WRITES_ON_WAKING = """
+    def after_step():
+        if step != 10 or Path("go").exists():
+            return
+        if rank == 0 and once():
+            Path("result").touch()
+            writes = [lambda: torch.save(state(), "late.pt"), lambda: os.rename("result", "late.moved")]
+            write = writes[not os.fork()]
+            Path("held-0").touch()
+            while not Path("woken").exists():
+                time.sleep(0.02)
+            write()
+        Path(f"held-{rank}").touch()
+        while not Path("go").exists():
+            time.sleep(0.02)
+"""
+
+
+def test_a_frozen_node_that_wakes_up_neither_trains_nor_writes(nodes, tmp_path):
     options = {"nnodes": "1:2", "args": "--batch-size 8", "conf": "keep_alive_interval=2"}
-    first, second = nodes.train(HELD_AT_10, ACCUMULATES, **options)
+    first, second = nodes.train(WRITES_ON_WAKING, ACCUMULATES, **options)
     first.wait_for_files("held-0", "held-1")
     frozen = first.processes()
     for process in frozen:
         process.suspend()
     wait_for(lambda: second.says("fewer_ranks"), "the shrink")
+    (tmp_path / "woken").touch()
     for process in frozen:
         process.resume()
     wait_for(lambda: first.says("joining job"), "the first node's return")
@@ -400,6 +439,7 @@ def test_a_frozen_node_that_wakes_up_does_not_train(nodes, tmp_path):
     job = all_succeed([first, second])
     assert (job.failures[0], job.attempts[1]["world_size"]) == (("network", 0), 1)
     assert not first.says("no spare node can stand in")
+    assert list(tmp_path.glob("late.*")) == []
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from healrun.probe.training import collectives
 from healrun_policies import Cause, Diagnosis, Error, Failure, History
-from healrun_policies.diagnosis.hangs import Fetch, RankView, StallTimer, explain_timeout, judge
+from healrun_policies.diagnosis.hangs import Fetch, RankView, StallTimer, explain_stall, explain_timeout, is_held, judge
 from healrun_policies.diagnosis.stragglers import Interval, find_straggler
 from healrun_policies.model.stacks import Frame
 from ladders import Story, failure
@@ -187,3 +187,36 @@ def test_the_flight_recorder_is_turned_on_where_torch_leaves_it_off(monkeypatch,
     monkeypatch.setattr(collectives, "os", SimpleNamespace(environ=environ))
     collectives._set_defaults_of_old_torch(SimpleNamespace(__version__=release))
     assert environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") == size
+
+
+@pytest.mark.parametrize(
+    "views, rank, words",
+    [
+        (late((MAIN,), batch=1, busy=True), 1, "rank 1 stalled, with rank 0 waiting"),
+        (late(FORWARD), 1, "rank 1 hung in a forward pass"),
+        ([WAITER, replace(WAITER, rank=1)], None, "every rank waits"),
+        ([RankView(0, joined=False)], None, "no rank in a process group"),
+    ],
+)
+def test_past_the_stall_timeout_no_place_is_honest_and_nothing_is_skipped_for_a_logger(views, rank, words):
+    found = explain_stall(views, 30, 5)
+    assert (found.cause, found.rank, found.known.skip) == (Cause.HANG, rank, None)
+    assert words in found.summary and "--stall-timeout" in found.summary
+
+
+def test_a_job_in_a_debugger_or_suspended_is_held():
+    debugged = late((Frame("/usr/lib/python3.11/pdb.py", 1, "interaction"), MAIN))
+    cases = debugged, [RankView(0, stopped=True)], late((), stopped=True), late((MAIN,)), []
+    assert list(map(is_held, cases)) == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize("hang_timeout, stall_timeout, seconds", [(5, 0, 5), (60, 0, 60), (0, 0, 60), (60, 30, 15)])
+def test_a_stall_is_shown_before_it_is_ended(hang_timeout, stall_timeout, seconds):
+    shown = [quiet_for(n, timeout=hang_timeout).is_worth_showing(stall_timeout) for n in (seconds - 1, seconds)]
+    assert shown == [False, True]
+
+
+@pytest.mark.parametrize("has_ranks, excused, seconds", [(True, 0, 10), (False, 0, 60), (True, 25, 35)])
+def test_the_stall_timeout_leaves_time_to_start_and_does_not_count_a_debugger(has_ranks, excused, seconds):
+    assert [quiet_for(n).is_overdue(10, has_ranks, excused) for n in (seconds - 1, seconds)] == [False, True]
+    assert not quiet_for(9000).is_overdue(0, has_ranks)

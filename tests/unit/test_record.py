@@ -13,6 +13,7 @@ import pytest
 from harness import HEALRUN, ROOT
 from healrun.checkpoints.tracker import SECONDS_BETWEEN_ENTRIES
 from healrun.cli import config
+from healrun.cli.status import status_of
 from healrun.cluster import mailbox
 from healrun.gpus.quarantine import Quarantine
 from healrun.record import journal, text
@@ -187,6 +188,34 @@ def test_a_record_that_cannot_be_written_again_is_reported_once(tmp_path):
     attempt_of(writer, 1, 5)
     writer.close()
     assert (["is lost" in line for line in said], (tmp_path / "work").exists()) == ([True], False)
+
+
+def status_with(tmp_path, *stalls, age=0):
+    """The journal knows of step 10's checkpoint, and the nodes, of one rank each, of step 30's."""
+    writer = journal.Journal(tmp_path, pytest.fail)
+    writer.begin("0", id="job", host="elsewhere")
+    writer.write("attempt", number=1, world_size=len(stalls))
+    writer.write("checkpoint", path="last.pt", step=10)
+    for rank, stall in enumerate(stalls):
+        row = {"rank": rank, "step": 30, "rate": 2.0, "stall": stall, "gpu": None, "gpu_memory": None}
+        row |= dict.fromkeys(("enqueued", "completed", "memory"), 0)
+        saved = {"path": "last.pt", "step": 30, "time": 1}
+        status = {"time": time.time() - age, "attempt": 1, "ranks": [row], "stacks": {}, "checkpoint": saved}
+        (writer.folder / f"status-{rank}.json").write_text(json.dumps(status))
+    return status_of(writer.path)
+
+
+@pytest.mark.parametrize("age, rate", [(0, 2.0), (40, None)])
+def test_status_shows_the_current_checkpoint_and_no_old_rate(tmp_path, age, rate):
+    status = status_with(tmp_path, None, age=age)
+    assert (status["checkpoint"]["step"], status["ranks"][0]["rate"]) == (30, rate)
+
+
+def test_a_job_is_stalled_when_all_its_nodes_are_and_the_awaited_rank_is_named(tmp_path):
+    waits, late = {"seconds": 70, "place": "a.py:1", "waits": True}, {"seconds": 71, "place": "b.py:2", "waits": False}
+    assert status_with(tmp_path / "one", waits, None)["state"] == "running"
+    status = status_with(tmp_path / "all", waits, late)
+    assert (status["state"], status["stall"]) == ("stalled", {"seconds": 70, "rank": 1, "place": "b.py:2"})
 
 
 STORED = ROOT / "tests" / "stored"  # as each format's first release wrote them. They must never be changed

@@ -16,12 +16,12 @@ from healrun_policies import units
 from ..probe.protocol.files import HIDDEN
 from ..record import journal, text
 from ..record import status as files
-from ..record.report import build_report, remedies_in_force
+from ..record.report import Report, build_report, remedies_in_force
 from ..system.errors import UsageError
 from ..system.text import printable, short
 
 _SECONDS_FOR_STACKS = 12.0
-_LIVE = ("running", "requeued")
+_LIVE = ("running", "stalled", "requeued")
 
 
 def status_of(path: Path) -> dict[str, Any]:
@@ -34,17 +34,42 @@ def status_of(path: Path) -> dict[str, Any]:
     if state == "running" and last_sign > journal.SECONDS_OF_SILENCE:
         state = "lost"
     current = [node for node in fresh if state == "running" and node.get("attempt") == len(attempts)]
-    ranks = [{**rank, "node": node["node"]} for node in current for rank in node["ranks"]]
-    checkpoint = report["checkpoint"] and {**report["checkpoint"], "age": time.time() - report["checkpoint"]["time"]}
+    ranks = [
+        {**rank, "node": node["node"]}
+        for node in current
+        for rank in files.without_old_rates(node["ranks"], node["age"])
+    ]
+    stall = _stall(ranks)
+    checkpoint = _checkpoint(report, nodes)
     return {
         **{key: report[key] for key in ("id", "command", "started", "standbys", "reason")},
-        "state": state,
+        "state": "stalled" if stall else state,
+        "stall": stall,
         "last_sign_of_life": last_sign,
         "attempt": len(attempts),
         "ranks": sorted(ranks, key=lambda rank: rank["rank"]),
-        "checkpoint": checkpoint,
+        "checkpoint": checkpoint and {**checkpoint, "age": time.time() - checkpoint["time"]},
         "remedies": [{key: each[key] for key in ("name", "grade", "reason")} for each in remedies_in_force(report)],
     }
+
+
+def _stall(ranks: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """A job has stalled when all its ranks have. The one to name is one that waits for no other."""
+    if not ranks or not all(rank.get("stall") for rank in ranks):
+        return None
+    late = min(ranks, key=lambda rank: (rank["stall"]["waits"], rank["rank"]))
+    seconds = min(rank["stall"]["seconds"] for rank in ranks)
+    return {"seconds": seconds, "rank": late["rank"], "place": late["stall"]["place"]}
+
+
+def _checkpoint(report: Report, nodes: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Until the attempt ends, its nodes know of newer checkpoints than the journal does."""
+    attempts = report["attempts"]
+    knowing = [node for node in nodes if "checkpoint" in node and node.get("attempt") == len(attempts)]
+    if report["ended"] or not (knowing and attempts) or attempts[-1]["ended"]:
+        recorded: dict[str, Any] | None = report["checkpoint"]
+        return recorded
+    return max(filter(None, (node["checkpoint"] for node in knowing)), key=lambda saved: saved["step"], default=None)
 
 
 def all_jobs(folder: Path) -> list[dict[str, Any]]:
@@ -118,6 +143,11 @@ def _page(status: dict[str, Any]) -> RenderableType:
         head += f"; it seems dead, with no sign of life for {text.duration(status['last_sign_of_life'])}"
     elif status["state"] == "requeued":
         head += f"; it left its allocation {text.duration(status['last_sign_of_life'])} ago, and squeue shows the next"
+    elif stall := status["stall"]:
+        head += f"; no activity for {text.duration(stall['seconds'])}"
+        head += f", with rank {stall['rank']} at {stall['place']}" if stall["place"] else ""
+    elif status["state"] == "running" and status["last_sign_of_life"] > files.SECONDS_A_RATE_HOLDS:
+        head += f"; these figures are {text.duration(status['last_sign_of_life'])} old"
     elif status["reason"]:
         head += f" ({status['reason']})"
     elif status["standbys"] and status["state"] == "running":

@@ -52,6 +52,12 @@ class Usage:
             self.wakes[process.pid] = process.num_ctx_switches().voluntary
             self.bytes[rank] += process.io_counters().read_chars + process.io_counters().write_chars
 
+    def leave_out(self, before: "Usage", after: "Usage") -> None:
+        """Do not count what was used between these two moments."""
+        for rank in self.cpu.keys() & before.cpu.keys() & after.cpu.keys():
+            self.cpu[rank] += after.cpu[rank] - before.cpu[rank]
+            self.bytes[rank] += after.bytes[rank] - before.bytes[rank]
+
     def busy_since(self, before: "Usage", rank: ProbedProcess) -> bool:
         seconds = self.at - before.at
         cpu = self.cpu[rank] - before.cpu.get(rank, 0)
@@ -61,7 +67,18 @@ class Usage:
 
 def inspect_ranks(loop: EventLoop, probes: ProbeServer, before: Usage, certain_hang: bool = False) -> list[RankView]:
     """`certain_hang` allows what could disturb a healthy job: waking a stopped rank, and asking NCCL."""
-    ranks = probes.living_ranks
+    return _inspect(loop, probes, probes.living_ranks, before, certain_hang)
+
+
+def inspect_others(loop: EventLoop, probes: ProbeServer) -> list[RankView]:
+    """Look at the processes that are no ranks, which show only whether they are stopped or in a debugger."""
+    others = [each for each in probes.processes if each.rank is None and each.gone_at is None and not each.is_worker]
+    return _inspect(loop, probes, others, Usage(others), certain_hang=False)
+
+
+def _inspect(
+    loop: EventLoop, probes: ProbeServer, ranks: Sequence[ProbedProcess], before: Usage, certain_hang: bool
+) -> list[RankView]:
     usage = Usage(ranks)
     stopped = {rank for rank in ranks if _status(rank.pid) == psutil.STATUS_STOPPED}
     for rank in ranks:
@@ -92,7 +109,7 @@ def inspect_ranks(loop: EventLoop, probes: ProbeServer, before: Usage, certain_h
         downloads = downloads and usage.wakes.get(reader.pid, 0) > before.wakes.get(reader.pid, 0) + 2
         views.append(
             RankView(
-                rank=rank.rank or 0,
+                rank=rank.best_rank,
                 stack=stacks[0],
                 other_stacks=tuple(stacks[1:]),
                 stopped=rank in stopped,
@@ -105,6 +122,7 @@ def inspect_ranks(loop: EventLoop, probes: ProbeServer, before: Usage, certain_h
                 ran_out_after=rank.count(Counter.RAN_OUT_AFTER),
                 passes_reached=described.passes_reached,
                 error=Error(*described.error) if described.error else None,
+                joined=rank.rank is not None,
             )
         )
     return views

@@ -12,6 +12,15 @@ from ..probe.protocol.counters import ACTIVITY_SIZE, WIDTH, Counter
 from ..probe.protocol.messages import Description
 
 
+@dataclass(frozen=True)
+class Stall:
+    """This says for how long a rank's node has shown no activity, and where the rank is."""
+
+    seconds: float
+    place: str
+    waits: bool  # for another rank
+
+
 @dataclass(eq=False)
 class ProbedProcess:
     """This is a process that has connected to the probe server: a rank, a loader worker, or any other of the job."""
@@ -39,6 +48,7 @@ class ProbedProcess:
     listener_thread: int | None = None  # the kernel's id of the thread that takes the dump signal
     main_thread: int | None = None  # Python's id of the thread that trains
     description: Description | None = None  # its answer to the last request
+    stall: Stall | None = None
 
     @property
     def best_rank(self) -> int:

@@ -40,12 +40,15 @@ class _Figures(Collector):
         for remedy in remedies_in_force(report):
             remedies.add_metric([remedy["name"], remedy["grade"]], 1)
         yield remedies
-        if saved := report["checkpoint"]:
+        ranks = self._status.current_ranks()
+        stalled = min((rank["stall"]["seconds"] if rank["stall"] else 0 for rank in ranks), default=0)
+        yield GaugeMetricFamily("healrun_stalled_seconds", "0 unless this node's ranks have stalled", stalled)
+        if saved := self._status.checkpoint if self._status.attempt == len(attempts) else report["checkpoint"]:
             yield GaugeMetricFamily("healrun_checkpoint_step", "Of the last good checkpoint", saved["step"])
             yield GaugeMetricFamily("healrun_checkpoint_age_seconds", "Its age", time.time() - saved["time"])
         for key, (name, meaning) in _OF_A_RANK.items():
             gauge = GaugeMetricFamily(f"healrun_rank_{name}", meaning, labels=["rank"])
-            for rank in (rank for rank in self._status.ranks if rank[key] is not None):
+            for rank in (rank for rank in ranks if rank[key] is not None):
                 gauge.add_metric([str(rank["rank"])], rank[key])
             yield gauge
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ..system.files import read_small, write_atomically
-from ..system.shapes import Count, Time, fits, shape
+from ..system.shapes import Count, Time, fits, optional, shape
 from .journal import Journal, status_beside
 
 SECONDS_BETWEEN_WRITES = 2.0
+SECONDS_A_RATE_HOLDS = 15.0  # after that, nobody is measuring
 STACKS_WANTED = "stacks-wanted"  # a file beside it, which holds a word that the answer repeats
 _LARGEST = 16 << 20
 _RANK = shape(
@@ -19,8 +20,14 @@ _RANK = shape(
     rate=float | None,
     gpu=Count | None,
     gpu_memory=Count | None,
+    stall=optional(shape(seconds=float, place=str, waits=bool) | None),
 )
-_STATUS = shape(time=Time, ranks=list[_RANK], stacks=dict[str, Any])  # type: ignore[valid-type]
+_STATUS = shape(
+    time=Time,
+    ranks=list[_RANK],  # type: ignore[valid-type]
+    stacks=dict[str, Any],
+    checkpoint=optional(shape(path=str, step=Count, time=Time) | None),
+)
 
 
 class StatusFile:
@@ -28,6 +35,8 @@ class StatusFile:
 
     def __init__(self, journal: Journal) -> None:
         self.ranks: list[dict[str, Any]] = []
+        self.measured_at = time.monotonic()  # the ranks
+        self.checkpoint: dict[str, Any] | None = None  # the last good one
         self.attempt = 0
         self.stacks: dict[str, Any] = {}
         self.stacks_wanted: str | None = None
@@ -35,6 +44,9 @@ class StatusFile:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
+
+    def current_ranks(self) -> list[dict[str, Any]]:
+        return without_old_rates(self.ranks, time.monotonic() - self.measured_at)
 
     def close(self) -> None:
         self._closed.set()
@@ -58,8 +70,12 @@ class StatusFile:
         return self._journal.path and status_beside(self._journal.path)
 
     def _write(self, path: Path) -> None:
-        status = {"time": time.time(), "attempt": self.attempt, "ranks": self.ranks, "stacks": self.stacks}
-        write_atomically(path, json.dumps(status))
+        status = {"time": time.time(), "attempt": self.attempt, "ranks": self.current_ranks(), "stacks": self.stacks}
+        write_atomically(path, json.dumps({**status, "checkpoint": self.checkpoint}))
+
+
+def without_old_rates(ranks: list[dict[str, Any]], age: float) -> list[dict[str, Any]]:
+    return ranks if age < SECONDS_A_RATE_HOLDS else [{**rank, "rate": None} for rank in ranks]
 
 
 def read_all(folder: Path) -> list[dict[str, Any]]:

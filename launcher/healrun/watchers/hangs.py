@@ -7,8 +7,18 @@ from dataclasses import dataclass, replace
 
 from healrun_policies import Cause, Diagnosis, Evidence, Exit
 from healrun_policies.diagnosis.diagnose import diagnose
-from healrun_policies.diagnosis.hangs import KeepWaiting, RankView, StallTimer, explain_timeout, judge
+from healrun_policies.diagnosis.hangs import (
+    KeepWaiting,
+    RankView,
+    StallTimer,
+    awaited,
+    explain_stall,
+    explain_timeout,
+    is_held,
+    judge,
+)
 from healrun_policies.diagnosis.signatures import match
+from healrun_policies.model import stacks
 
 from ..checkpoints.tracker import Tracker
 from ..cluster.cluster import Cluster, LeadershipLost
@@ -16,9 +26,9 @@ from ..cluster.topics import Publication, Request
 from ..probe.protocol.counters import Counter
 from ..probe.protocol.messages import LostBatch, Message
 from ..ranks.decoding import as_error
-from ..ranks.inspection import Usage, inspect_ranks
+from ..ranks.inspection import Usage, inspect_others, inspect_ranks
 from ..ranks.open_saves import OpenSaves
-from ..ranks.probed_process import ProbedProcess
+from ..ranks.probed_process import ProbedProcess, Stall
 from ..settings import Settings
 from ..system.event_loop import EventLoop
 from .watcher import AttemptContext, Watcher
@@ -26,6 +36,7 @@ from .watcher import AttemptContext, Watcher
 _SECONDS_TO_SEE_WORK = 0.4
 _SECONDS_BETWEEN_UPDATES = 1.0
 _SECONDS_FOR_NODES_TO_ANSWER = 15.0
+_SECONDS_BETWEEN_LOOKS = 30.0  # at where a stalled rank is, for `healrun status`
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,10 @@ class HangWatcher(Watcher):
         self._saves = saves
         self._timeout = settings.hang_timeout
         self._stall = StallTimer(settings.hang_timeout)
+        self._stall_timeout = settings.stall_timeout
+        self._excused = 0.0  # the seconds of this stall for which the job was held, or could not be seen
+        self._next_look = 0.0  # in seconds of stall
+        self._places: dict[int, Stall] = {}  # by rank
         self._published = Activity()
         self._published_at = 0.0
         self._usage: Usage | None = None  # from half the deadline on
@@ -90,6 +105,9 @@ class HangWatcher(Watcher):
         if not self._timed_out and any(map(_has_timed_out, self.probes.living_ranks)):
             self._timed_out = self._explain_timeout()  # now, before the late rank finds its peers gone
         has_ranks = self._tick(now)
+        self._note_stall()
+        if stall.is_overdue(self._stall_timeout, has_ranks, self._excused) and self._cluster.leading:
+            return self._end_stall()
         if stall.seconds < stall.deadline / 2 or not (has_ranks and self._timeout):
             self._usage = None
             self._next_inspection = 0.0
@@ -116,6 +134,8 @@ class HangWatcher(Watcher):
             self._last_views = views
             self._usage = Usage(self.probes.living_ranks)  # afterwards, or the dumps would look like work
         self._publish(self._activity(), at_once=True)
+        if self._stall_timeout and not (views or certain_hang):
+            return inspect_others(self._loop, self.probes)
         failed = next((rank for rank in self.probes.living_ranks if rank.uncaught and rank.fatal_error), None)
         if failed and not any(view.in_debugger for view in views):
             # It raised, and then something kept its process from ending.
@@ -152,16 +172,56 @@ class HangWatcher(Watcher):
             fetching=any(node.fetching for node in nodes),
             fed=any(node.fed for node in nodes),
         )
+        if not self._stall.seconds:
+            self._excused = 0.0
+            self._next_look = 0.0
         return any(node.alive for node in nodes)
 
-    def _all_views(self, certain_hang: bool) -> list[RankView]:
-        """Return none at all unless every node answers: a rank that we cannot see may be the one at honest work."""
+    def _note_stall(self) -> None:
+        """Leave with each rank what `healrun status` is to say of it."""
+        stall = self._stall
+        ranks = self.probes.living_ranks
+        shown = stall.is_worth_showing(self._stall_timeout)
+        if shown and ranks and stall.seconds >= self._next_look:
+            self._next_look = stall.seconds + _SECONDS_BETWEEN_LOOKS
+            before = Usage(ranks)
+            views = inspect_ranks(self._loop, self.probes, before)
+            if self._usage:
+                self._usage.leave_out(before, Usage(ranks))  # or the dumps would look like work
+            stall.last_tick = time.monotonic()
+            late = awaited(views)
+            self._places = {view.rank: Stall(0, stacks.place(view.own_stack), view not in late) for view in views}
+        for rank in ranks:
+            seen = self._places.get(rank.best_rank) if shown else None
+            rank.stall = seen and replace(seen, seconds=stall.seconds)
+
+    def _end_stall(self) -> Diagnosis | None:
+        """The user has set this limit, so it ends the attempt even with no restart left."""
+        stall = self._stall
+        views = self._look_for_a_verdict()
+        if not stall.seconds or self._finding:
+            return self._finding
+        if views is None or is_held(views):
+            self._excused = stall.seconds
+            return None
+        closer = {view.rank: view for view in self._all_views(certain_hang=True) or ()}
+        views = [view.completed_by(closer.get(view.rank)) for view in views]
+        return explain_stall(views, stall.seconds, self._tracker.base_step + stall.steps)
+
+    def _look_for_a_verdict(self) -> list[RankView] | None:
+        views = self._all_views(certain_hang=False)
+        self._tick(self._stall.last_tick)
+        self._stall.last_tick = time.monotonic()  # the inspection took long, which must not pass for a suspension
+        return views
+
+    def _all_views(self, certain_hang: bool) -> list[RankView] | None:
+        """Return None unless every node answers: a rank that we cannot see may be the one at honest work."""
         deadline = time.monotonic() + _SECONDS_FOR_NODES_TO_ANSWER
         try:
             answers = self._cluster.call(DESCRIBE_RANKS, certain_hang, self._nodes, lambda: time.monotonic() > deadline)
         except LeadershipLost:
-            return []
-        return [view for views in answers.values() for view in views] if len(answers) == len(self._nodes) else []
+            return None
+        return [view for views in answers.values() for view in views] if len(answers) == len(self._nodes) else None
 
     def _wait_to_see_work(self) -> Usage:
         before = Usage(self.probes.living_ranks)
@@ -170,9 +230,7 @@ class HangWatcher(Watcher):
 
     def _judge(self) -> Diagnosis | None:
         stall = self._stall
-        views = self._all_views(certain_hang=False)
-        self._tick(stall.last_tick)
-        stall.last_tick = time.monotonic()  # the inspection took long, which must not pass for a suspension
+        views = [view for view in self._look_for_a_verdict() or () if view.joined]
         if not stall.seconds:
             return None  # it moved while we looked
         self._next_inspection = stall.seconds + min(max(stall.deadline / 2, stall.seconds / 50), 300)
@@ -189,7 +247,7 @@ class HangWatcher(Watcher):
             return None
         if verdict is None or not self.context.unless_last_attempt(verdict):
             return None
-        closer = {view.rank: view for view in self._all_views(certain_hang=True)}
+        closer = {view.rank: view for view in self._all_views(certain_hang=True) or ()}
         views = [view.completed_by(closer.get(view.rank)) for view in views]
         final = judge(views, stall, step, self.context.history, sure=True)
         if isinstance(final, Diagnosis):

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from healrun_policies.model import stacks
 
+from ..checkpoints.model import Origin
 from ..checkpoints.tracker import Tracker
 from ..gpus.assignment import Gpus
 from ..probe.protocol.counters import Counter
@@ -40,21 +42,28 @@ class StatusUpdater(Watcher):
         self._loop = loop
         self._write = write
         self._next_update = 0.0
+        self._catalog_version: int | None = None
         self._pace = Pace(time.monotonic())
         self._past: list[tuple[float, dict[ProbedProcess, int]]] = []  # the ranks' steps at each recent update
 
     def poll(self, now: float) -> None:
         status = self._status
         ranks = self.probes.living_ranks
+        if self._catalog_version != self._tracker.version:
+            self._catalog_version = self._tracker.version
+            status.checkpoint = self._checkpoint()
         status.attempt = self._tracker.attempt
         if status.stacks_wanted and status.stacks_wanted != status.stacks.get("for"):
             self._show_stacks(status.stacks_wanted)
+        if not ranks:
+            status.ranks = []
         if now < self._next_update or not ranks:
             return
         steps = {rank: rank.steps for rank in ranks}
         self._next_update = now + (SECONDS_BETWEEN_WRITES if any(steps.values()) else _SECONDS_BEFORE_THE_FIRST_STEP)
         self._past = [*(past for past in self._past if past[0] > now - _SECONDS_FOR_A_RATE), (now, steps)]
         status.ranks = [self._row(rank, steps[rank], now) for rank in sorted(ranks, key=lambda rank: rank.best_rank)]
+        status.measured_at = time.monotonic()
         if any(steps.values()) and self._pace.take(now):
             memory = sum(row["memory"] for row in status.ranks)
             self._write("sample", step=max(row["step"] for row in status.ranks), memory=memory)
@@ -62,15 +71,25 @@ class StatusUpdater(Watcher):
     def on_end(self) -> None:
         self._status.ranks = []
 
+    def _checkpoint(self) -> dict[str, Any] | None:
+        """The journal's word is paced, and waits until training has gone on, so it may be an older one's."""
+        best = self._tracker.catalog.best()
+        if not best or best.origin is not Origin.SAVED:
+            return None
+        saved_at = max((file.stamp[1] / 1e9 for file in best.sound_files if file.stamp), default=time.time())
+        return {"path": best.path_for(), "step": best.step, "time": saved_at}
+
     def _row(self, rank: ProbedProcess, steps: int, now: float) -> dict[str, Any]:
         since, before = next(((at, then[rank]) for at, then in self._past if then.get(rank)), (now, 0))
         uuid = self._gpus.of_rank.get(rank.best_rank)
         reading = next((each for each in self._gpus.host.monitor.latest() if each.id == uuid), None)
+        rate = (steps - before) / (now - since) if now > since else None
         return {
             "rank": rank.best_rank,
             "pid": rank.pid,
             "step": self._tracker.base_step + steps,
-            "rate": (steps - before) / (now - since) if now > since else None,
+            "rate": 0.0 if rank.stall else rate,
+            "stall": rank.stall and asdict(rank.stall),
             "enqueued": rank.count(Counter.ENQUEUED),
             "completed": rank.count(Counter.COMPLETED),
             "memory": sum(resident(process.pid) for process in (rank, *self.probes.workers_of(rank))),

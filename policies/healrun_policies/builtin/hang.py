@@ -32,9 +32,8 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
     yield from _longer_timeout(diagnosis, history)
     yield from _skip(diagnosis, plan, history)
     where = f" at {diagnosis.place}" if diagnosis.place else ""
-    yield from plain_resume(
-        diagnosis, history, f"find what it waits for{where}; if it is only slow, raise --hang-timeout"
-    )
+    flag = "--stall-timeout" if "--stall-timeout" in diagnosis.summary else "--hang-timeout"
+    yield from plain_resume(diagnosis, history, f"find what it waits for{where}; if it is only slow, raise {flag}")
 
 
 def _mismatch(diagnosis: Diagnosis, history: History) -> Ladder:

@@ -1,5 +1,6 @@
 """Judges a job that has stalled. Killing a healthy job is worse than waiting."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,9 @@ from .diagnose import diagnose
 DEADLINES_IF_BUSY = 5
 _LONGEST_TICK = 3.0  # a longer gap between two looks means that we were suspended, and the job with us
 _WARM_UP_STEPS = 3
+_SECONDS_UNTIL_SHOWN = 60.0  # without a --hang-timeout
+_LONGEST_UNSHOWN = 300.0
+_SECONDS_TO_START = 60.0  # imports show no activity, so a short --stall-timeout would end every start
 
 
 class StallTimer:
@@ -38,6 +42,15 @@ class StallTimer:
     def deadline(self) -> float:
         warming_up = self._longest_warming_up if self.steps < _WARM_UP_STEPS else 0
         return max(self._timeout, 3 * self._longest, 3 * warming_up)
+
+    def is_overdue(self, stall_timeout: float, has_ranks: bool, excused: float = 0) -> bool:
+        limit = stall_timeout if has_ranks else max(stall_timeout, _SECONDS_TO_START)
+        return bool(stall_timeout) and self.seconds - excused >= limit
+
+    def is_worth_showing(self, stall_timeout: float = 0) -> bool:
+        """Tell whether `healrun status` should call the job stalled."""
+        usual = min(self.deadline, _LONGEST_UNSHOWN)
+        return self.seconds >= min(max(usual, self._timeout or _SECONDS_UNTIL_SHOWN), stall_timeout / 2 or math.inf)
 
     def tick(self, now: float, activity: object, steps: int, fetching: bool = False, fed: bool = True) -> None:
         """`fed` says that the script has had its first batch, which is where start-up ends."""
@@ -92,6 +105,7 @@ class RankView:
     ran_out_after: int = 0  # batches, if its loader has just ended
     passes_reached: int | None = None  # backward passes that its GPU has begun; the host may have queued more
     error: Error | None = None  # that it had in hand when it called destroy_process_group, where it still is
+    joined: bool = True  # False for a process that has yet to join a process group or train
 
     @property
     def own_stack(self) -> Stack:
@@ -130,25 +144,48 @@ def judge(
     """Return the verdict on a stalled job, or None if it is too soon to say."""
     if any(view.in_debugger for view in views) or (len(views) > 1 and all(view.stopped for view in views)):
         return KeepWaiting()  # someone is at work on the job, and needs no telling
-    awaited = [view for view in views if not _waits(view, views)]
-    if not awaited and (raised := _error_behind_teardown(views)):
+    late = awaited(views)
+    if not late and (raised := _error_behind_teardown(views)):
         return raised if sure or stall.seconds >= stall.deadline else None
     stopped = next((view for view in views if view.stopped), None)
-    maybe_honest = [view for view in awaited if not (view.in_a_step and _under_way(view, stall, history))]
-    if not awaited:  # old torch also counts sends and receives, so that a pipeline's middle stage is always ahead
+    maybe_honest = [view for view in late if not (view.in_a_step and _under_way(view, stall, history))]
+    if not late:  # old torch also counts sends and receives, so that a pipeline's middle stage is always ahead
         maybe_honest = [view for view in views if not (view.in_a_step or _waits(view, [view]))]
-    if not stopped and (maybe_honest or not (awaited or stall.steps)):
-        view = (maybe_honest or views)[0]
+    if not stopped and (maybe_honest or not (late or stall.steps)):
+        view = min(maybe_honest or views, key=lambda view: view.rank)
         where = f"rank {view.rank} is at {stacks.place(view.own_stack) or '?'}"
         head = f"no progress for {stall.seconds:.0f} s: {where}; it may be at honest work, so healrun waits"
         return KeepWaiting("\n".join([head, *stacks.lines(view.own_stack, 6)]), where)
 
-    culprit = stopped or min(awaited, key=lambda view: (view.busy, view.fetch is None), default=None)
-    found = _hang(culprit, views, step) if culprit else _deadlock(views, step)
-    deadlines = DEADLINES_IF_BUSY if any(view.busy for view in awaited) and not stopped else 1
+    found = _hang(late[0], views, step) if late else _deadlock(views, step)
+    deadlines = DEADLINES_IF_BUSY if any(view.busy for view in late) and not stopped else 1
     # The wait may have been honest after all, so each verdict at a place doubles the patience there.
     deadlines *= 2 ** sum(bool(found.place) and failure.diagnosis.place == found.place for failure in history.recent)
     return found if sure or stall.seconds >= deadlines * stall.deadline else None
+
+
+def is_held(views: Sequence[RankView]) -> bool:
+    """Tell whether someone holds the job on purpose, in a debugger or by suspending it."""
+    return any(view.in_debugger for view in views) or (bool(views) and all(view.stopped for view in views))
+
+
+def awaited(views: Sequence[RankView]) -> list[RankView]:
+    """Return the ranks that wait for no other, the likeliest culprit first."""
+    late = [view for view in views if not _waits(view, views)]
+    return sorted(late, key=lambda view: (not view.stopped, view.busy, view.fetch is None))
+
+
+def explain_stall(views: Sequence[RankView], seconds: float, step: int) -> Diagnosis:
+    """Return the verdict on a job that has run into --stall-timeout, for which no wait is honest."""
+    head = f"no activity for {seconds:.0f} s, past --stall-timeout"
+    views = [view for view in views if view.joined]
+    if not views:
+        return Diagnosis(Cause.HANG, None, f"{head}, with no rank in a process group or in training")
+    late = awaited(views)
+    if not late and (raised := _error_behind_teardown(views)):
+        return raised
+    found = _hang(late[0], views, step, anywhere=True) if late else _deadlock(views, step)
+    return replace(found, summary=f"{head}: {found.summary}")
 
 
 def explain_timeout(views: Sequence[RankView], step: int) -> Diagnosis | None:
@@ -193,11 +230,13 @@ def _waits(view: RankView, views: Sequence[RankView]) -> bool:
     return False
 
 
-def _hang(culprit: RankView, views: Sequence[RankView], step: int) -> Diagnosis:
+def _hang(culprit: RankView, views: Sequence[RankView], step: int, anywhere: bool = False) -> Diagnosis:
     fetch = culprit.fetch
     skip = None
     if culprit.stopped:
         what = "was stopped by a signal"
+    elif anywhere and not culprit.in_a_step:
+        what = "stalled"
     elif fetch and fetch.sample is not None:
         what = f"hung while loading sample {fetch.sample}"
         skip = {"dataset_size": fetch.dataset_size, "sample": fetch.sample}

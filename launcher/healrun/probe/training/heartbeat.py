@@ -19,6 +19,7 @@ from ..protocol.process import DUMP_SIGNAL
 from ..runtime import channel, errors, events, stacks
 from ..runtime.counters import counters
 from ..runtime.guard import guarded
+from ..runtime.hooks import on_audit
 from . import collectives, losses
 
 _SECONDS_A_BEAT = 0.1
@@ -40,6 +41,14 @@ _state = _State()
 
 def install() -> None:
     events.became_rank.subscribe(_start)
+    on_audit("pdb.Pdb", _enter_debugger)
+
+
+def _enter_debugger() -> None:
+    """A process that is no rank yet must be able to show that it is in a debugger, or it would pass for stalled."""
+    if not counters.shared:
+        counters.share()
+        _start()
 
 
 def _start() -> None:
