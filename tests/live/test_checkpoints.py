@@ -1,4 +1,4 @@
-"""The five rules for checkpoints, on the ways in which scripts really save and load."""
+"""Checkpoints are protected and resumed from, on the ways in which scripts really save and load."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ NAN_FROM_EPOCH_1 = """
 LOADS_LATEST = """
     def add_options(parser): pass
     def load():
-        return torch.load(OUT / "latest.pt") if (OUT / "latest.pt").exists() else None
+        return globals().get("read", torch.load)(OUT / "latest.pt") if (OUT / "latest.pt").exists() else None
 """
 # Parses every name that it lists, keeps one checkpoint, and deletes it before saving the next.
 ROTATES = """
@@ -84,6 +84,24 @@ SAVES = {
             saved.update(json.loads((OUT / "state.json").read_text()))
             plain_apply(saved)
     """,
+    "pickle": """
+        import pickle
+        def save():
+            with open(OUT / "latest.pt", "wb") as file:
+                pickle.dump(state(), file)
+        def read(path):
+            return pickle.load(open(path, "rb"))
+    """,
+    "numpy": """
+        import numpy
+        def save():
+            weights = {name: weight.numpy() for name, weight in net.state_dict().items()}
+            numpy.savez(OUT / "latest.npz", **weights, rest=numpy.array({**state(), "model": None}))
+            os.replace(OUT / "latest.npz", OUT / "latest.pt")
+        def read(path):
+            arrays = numpy.load(path, allow_pickle=True)
+            return {**arrays["rest"].item(), "model": {name: torch.tensor(arrays[name]) for name in net.state_dict()}}
+    """,
     "no hard links": """
         def refuse(*_, **__): raise PermissionError
         os.link = refuse
@@ -101,7 +119,7 @@ def set_aside(job):
     return sorted(path.name for path in job.out.glob(".healrun/*/set-aside/*"))
 
 
-@pytest.mark.parametrize("way", ["path", "file object", "rename", "child process", "no hard links"])
+@pytest.mark.parametrize("way", ["path", "file object", "rename", "child process", "no hard links", "pickle"])
 def test_a_torn_save_does_not_cost_the_checkpoint_before_it(train, clean, way):
     job = train(SAVES[way], LOADS_LATEST, TORN_AT_EPOCH_2).succeeds()
     assert (job.result["weights"], redone(job)) == (clean, 8)
@@ -109,7 +127,7 @@ def test_a_torn_save_does_not_cost_the_checkpoint_before_it(train, clean, way):
     assert not list(job.out.rglob("*.spare"))
 
 
-@pytest.mark.parametrize("way", ["path", "rename", "buffer", "copy", "symlink", "state in JSON"])
+@pytest.mark.parametrize("way", ["path", "rename", "buffer", "copy", "symlink", "state in JSON", "numpy"])
 def test_three_nan_checkpoints_in_a_row_are_passed_over(train, clean, way):
     job = train(SAVES[way], LOADS_LATEST, NAN_FROM_EPOCH_1).succeeds()
     assert (job.result["weights"], redone(job)) == (clean, 4)
@@ -237,9 +255,9 @@ def test_damage_after_the_save_is_found_by_the_crc(train, clean):
     rot = """
         def after_step():
             if step == 10 and once():
-                with open(OUT / "epoch_1.pt", "r+b") as file:
-                    file.seek(file.read().index(bytes(torch.load(file.name)["model"]["body.0.bias"].numpy())))
-                    file.write(bytes(8))
+                path = OUT / "epoch_1.pt"
+                place = path.read_bytes().index(bytes(torch.load(path)["model"]["body.0.bias"].numpy()))
+                os.system(f"dd if=/dev/zero of={path} bs=1 count=8 seek={place} conv=notrunc")
                 die()
     """
     job = train(rot).succeeds()

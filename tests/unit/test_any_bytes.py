@@ -19,6 +19,7 @@ from healrun.cli import status
 from healrun.cli.explain import as_text, explain_logs
 from healrun.probe.protocol import messages
 from healrun.probe.protocol.messages import LARGEST_MESSAGE, encode
+from healrun.probe.protocol.note import Note
 from healrun.ranks.open_saves import OpenSaves
 from healrun.ranks.probe_server import ProbeServer
 from healrun.record import journal, text
@@ -139,13 +140,13 @@ MESSAGES = [
         messages.IsRank(rank=0, world_size=2),
         messages.Options([messages.ScriptOption("--a", "a", "int", 1, ("1",), "", "p")]),
         messages.Fact("workers", 2),
-        messages.Saving(0, "a.pt", 4, ["weights"], None, False, messages.OptimizerState(lr=0.1)),
+        messages.Saving(0, "a.pt", 4, ["weights"], None, False, Note(lr=0.1)),
         messages.Saved(0, "9-0", "a.spare"),
         messages.FrameworkSave("out", "out", 4, True, False, "dcp", 1, None),
         messages.BackedUp("a.pt", "9-0", "a.spare", replaced=True),
         messages.Sidecar("latest", 4),
         messages.Moved("a.pt", "b.pt"),
-        messages.Step(1.0, 5, False, messages.OptimizerState()),
+        messages.Step(1.0, 5, False, Note()),
         messages.Raised(1.0, messages.ErrorReport(("ValueError: a",), "", "a.py:1", {})),
     )
 ]

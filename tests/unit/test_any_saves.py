@@ -24,7 +24,8 @@ from healrun.checkpoints import checker, storage
 from healrun.checkpoints.restore import Restorer
 from healrun.probe.checkpoints import backups, saves, sidecars
 from healrun.probe.protocol.counters import Counter
-from healrun.probe.protocol.messages import OptimizerState, Step, encode
+from healrun.probe.protocol.messages import Step, encode
+from healrun.probe.protocol.note import Note
 from healrun.probe.runtime import channel, events, hooks
 from healrun.probe.runtime.counters import counters
 from healrun.probe.runtime.plan import PLAN
@@ -67,7 +68,7 @@ class Job:
         self._fuse = crash_after
         try:
             with self._in_the_rank():
-                channel.send(Step(0.0, counters.counts[Counter.STEPS], False, OptimizerState()))
+                channel.send(Step(0.0, counters.counts[Counter.STEPS], False, Note()))
                 getattr(self, action[0])(*action[1:])
         except Crash:
             self.recover()

@@ -11,9 +11,11 @@ from healrun.checkpoints.backups import Backups
 from healrun.checkpoints.catalog import Catalog
 from healrun.checkpoints.formats import flaw_in
 from healrun.checkpoints.model import TORN, File, Flaw, FlawKind, State
+from healrun.checkpoints.restore import Restorer
 from healrun.probe.checkpoints.contents import Contents
+from healrun.probe.protocol.note import Note
 from healrun.probe.training import weights
-from healrun.watchers.resume_check import changed_learning_rate
+from trackers import new_tracker
 
 FULL = ("weights", "optimizer")
 
@@ -182,11 +184,6 @@ def test_a_pointer_file_is_turned_to_the_good_checkpoint(tmp_path, ending):
     assert (tmp_path / "log.txt").read_text() == "saved epoch_3.pt"
 
 
-def test_a_learning_rate_that_moved_on_by_its_schedule_is_not_called_reset():
-    assert changed_learning_rate(saved=0.1, now=0.01, before=None, first=1.0) is None
-    assert "learning rate is 1," in changed_learning_rate(saved=0.1, now=1.0, before=None, first=1.0)
-
-
 def test_a_view_of_freed_storage_is_not_read():
     flat = torch.ones(100)
     view = flat[10:]
@@ -259,3 +256,35 @@ def test_on_one_node_the_fallback_stays_until_the_next_step(tmp_path):
     catalog.seal(1, before=9)
     backups.prune()
     assert not backup.exists()
+
+
+def test_a_save_of_many_like_files_needs_as_many_as_before():
+    catalog = Catalog()
+    for step, count in (4, 3), (8, 2):
+        for number in range(count):
+            save(catalog, step, f"expert{number}.pt")
+    assert catalog.good()[0].step == 4
+    save(catalog, 8, "expert2.pt")
+    assert catalog.good()[0].step == 8
+
+
+@pytest.mark.parametrize(
+    "stateful, kinds, wanted",
+    [(False, ["weights", "place"], "new.pt"), (True, ["weights", "place"], "full.pt"), (False, ["weights"], "full.pt")],
+)
+def test_the_best_checkpoint_is_the_newest_with_all_the_state_that_the_run_has(stateful, kinds, wanted):
+    catalog = Catalog()
+    save(catalog, 4, "full.pt")
+    save(catalog, 8, "new.pt", kinds)
+    catalog.set_note(catalog.checkpoints[-1], Note(stateful=stateful))
+    assert best(catalog) == wanted
+
+
+def test_a_checkpoint_with_a_file_that_cannot_be_found_is_not_put_in_place(tmp_path):
+    tracker = new_tracker()
+    for step in 4, 8:
+        path = tmp_path / f"{step}.pt"
+        path.write_text(str(step))
+        save(tracker.catalog, step, str(path)).content_id = storage.content_id(str(path))
+    path.unlink()
+    assert Restorer(tracker, write=lambda *_, **__: None, warn=lambda _: None).restore("job").step == 4

@@ -1,9 +1,10 @@
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from healrun_policies import Cause, Evidence, Grade, Option, Remedy, Stop, resume
+from healrun_policies import Cause, Checkpoint, Evidence, Grade, Option, Remedy, Stop, resume
 from healrun_policies.planning.options import find_resume_option
 from ladders import MID_RUN, POLICIES, Story, failure
 
@@ -145,3 +146,35 @@ def option(flag, kind="text", **more):
 )
 def test_the_resume_option_is_recognised(options, found):
     assert str(find_resume_option(options)) == found
+
+
+AFTER_A_SAVE = Evidence(step=8, trained=True, checkpoints=(Checkpoint("8.pt", 8), Checkpoint("4.pt", 4)))
+
+
+@pytest.mark.parametrize("max_restarts", [None, 5])
+def test_an_error_just_after_a_save_is_retried_only_from_the_checkpoint_before(max_restarts):
+    error = failure("user_error", evidence=AFTER_A_SAVE, error="KeyError: 1")
+    assert Story(max_restarts=max_restarts).until_stop(error) == ["earlier_checkpoint+resume"]
+    only_one = replace(AFTER_A_SAVE, checkpoints=AFTER_A_SAVE.checkpoints[:1])
+    assert Story(max_restarts=max_restarts).until_stop(failure("user_error", evidence=only_one)) == []
+
+
+@pytest.mark.parametrize("cause", ["user_error", "unknown"])
+def test_an_exit_code_is_the_result_unless_restarts_are_asked_for(cause):
+    gives_up = failure(cause, evidence=AFTER_A_SAVE, deliberate=True, error="SystemExit: timed out")
+    assert Story().until_stop(gives_up) == []
+    assert Story(max_restarts=2).until_stop(gives_up) == ["resume"] * 2
+
+
+@pytest.mark.parametrize(
+    "seen, limits, wanted",
+    [({}, {}, "stop"), ({"trains": True}, {}, "restart"), ({}, {"max_restarts": 1}, "restart")],
+)
+def test_a_job_that_has_written_results_and_never_trained_is_not_started_again(seen, limits, wanted):
+    killed = failure("killed", evidence=Evidence(), seen={"writes_results": "rows.csv", **seen})
+    assert Story(**limits).after(killed) == wanted
+
+
+def test_a_refused_resume_never_leads_to_a_start_from_zero():
+    assert Story().after(failure("bad_config", passed_over="advice")) == "earlier_checkpoint+resume"
+    assert Story(max_restarts=3).after(failure("bad_config", evidence=Evidence(), passed_over="advice")) == "stop"

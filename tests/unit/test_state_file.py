@@ -4,8 +4,9 @@ import json
 from dataclasses import replace
 
 from harness import ROOT
-from healrun.checkpoints.model import FlawKind, State
+from healrun.checkpoints.model import FlawKind, State, passed_over
 from healrun.job import state_file
+from healrun.probe.protocol.note import Note, Place
 from healrun.record.redact import Redactor
 from healrun_policies import Grade, Plan, Remedy, Script
 
@@ -66,7 +67,7 @@ def test_the_stored_keys_reach_the_fields_that_mean_them():
     (file,) = saved[80].files
     assert (file.content_id, file.owner, file.backup.endswith("80.pt.1-7.spare")) == ("900-00b1", "1a", True)
     assert [file.is_unread_sidecar for file in saved[120].files] == [False, False, True]
-    assert (saved[120].resume_from, saved[120].optimizer.lr) == ("/job/out/step_120", 0.05)
+    assert (saved[120].resume_from, saved[120].note.lr) == ("/job/out/step_120", 0.05)
     files = {step: saved[step].files[0] for step in (90, 100, 110, 120, 130, 140, 150, 160)}
     assert {step: file.flaw.kind if file.flaw else file.state for step, file in files.items()} == {
         90: FlawKind.GONE,
@@ -78,3 +79,14 @@ def test_the_stored_keys_reach_the_fields_that_mean_them():
         150: State.UNCHECKED,
         160: State.WRITING,
     }
+
+
+def test_the_notes_of_a_save_are_read_back(tmp_path):
+    saved = state_file.read(STORED)
+    checkpoint = saved.snapshot.checkpoints[0]
+    checkpoint.note = Note(0.1, samples=(0.1 + 0.2,), place=Place(1, 2, 3, {"step": 4}), best={"best": "inf"})
+    checkpoint.after = (checkpoint.note._replace(loss=0.5, lengths={"/a.csv": 7}),)
+    checkpoint.flaw = passed_over("it would skip training")
+    state_file.write(tmp_path / "state.json", state_file.encode(saved, lambda value: value))
+    read = state_file.read(tmp_path / "state.json").snapshot.checkpoints[0]
+    assert (read.note, read.after, read.flaw) == (checkpoint.note, checkpoint.after, checkpoint.flaw)

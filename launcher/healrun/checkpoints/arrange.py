@@ -1,6 +1,7 @@
 """Between attempts, arranges the files so that the chosen checkpoint is the newest one that the script can see."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Callable
 
@@ -16,6 +17,9 @@ def arrange(
     catalog: Catalog, chosen: SavedCheckpoint | None, job: str, on_set_aside: OnSetAside, training_since: float
 ) -> None:
     """Raise OSError if the chosen checkpoint cannot be put in place."""
+    for file in chosen.sound_files if chosen else ():
+        if not (file.owner or file.optional or file.is_unread_sidecar or storage.locate(file)):
+            raise FileNotFoundError(errno.ENOENT, "a file of the checkpoint cannot be found", file.path)
     later = [saved for saved in catalog.checkpoints if _stands_in_the_way(saved, chosen)]
     bad = [saved for saved in later if catalog.flaw_of(saved)]
     mover = _Mover(catalog, job, on_set_aside)
@@ -56,7 +60,10 @@ class _Mover:
 
     def set_bad_files_aside(self, saved: SavedCheckpoint) -> None:
         flaw_of_all = self._catalog.flaw_of(saved)
+        is_sound = flaw_of_all is not None and flaw_of_all.kind is FlawKind.PASSED_OVER
         for file in reversed(saved.own_files):
+            if is_sound and file.sound and file.optional:
+                continue  # it is still the best model so far
             flaw = file.flaw or (flaw_of_all if file.sound else TORN)
             for path in file.names:
                 if flaw and storage.is_file(path) and storage.content_id(path) not in self._sound_ids:
@@ -96,5 +103,11 @@ class _Mover:
     def _put_back(self, file: File, path: str) -> None:
         if not file.owner and storage.content_id(path) != file.content_id and (source := storage.locate(file)):
             if storage.exists(path):
-                self._set_aside(path, TORN.text if file.replaced else "is not the checkpoint that was saved there")
+                self._set_aside(path, self._why_in_the_way(file, path))
             storage.put_back(source, path)
+
+    def _why_in_the_way(self, file: File, path: str) -> str:
+        content_id = storage.content_id(path)
+        if any(other.content_id == content_id and other.was_sound for other in self._catalog.files()):
+            return "is a later save, which is not the best to resume from"
+        return TORN.text if file.replaced else "is not the checkpoint that was saved there"

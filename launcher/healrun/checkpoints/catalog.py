@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Collection, Iterator
 
 from ..probe.protocol.files import is_step_folder, moved
-from ..probe.protocol.messages import FrameworkSave, OptimizerState
+from ..probe.protocol.messages import FrameworkSave
+from ..probe.protocol.note import Note
 from . import ranking
-from .model import TORN, File, Flaw, Origin, SavedCheckpoint, Stamp, State
+from .model import TORN, File, Flaw, FlawKind, Origin, SavedCheckpoint, Stamp, State
 
 BEST_KEPT = 2  # good checkpoints that are looked after: the one to resume from, and one to fall back on
 _MOST_REMEMBERED = 50
@@ -48,6 +49,11 @@ class Catalog:
     @property
     def best_step(self) -> int:
         return best.step if (best := self.best()) else 0
+
+    @property
+    def progress(self) -> int:
+        """Return the step of the best checkpoint that has taken the job further."""
+        return next((saved.step for saved in self.good() if not saved.repeats), 0)
 
     def files(self) -> Iterator[File]:
         """Yield the files that this node looks after, newest first."""
@@ -101,8 +107,17 @@ class Catalog:
         file = File(path, 0, frozenset(), State.BAD, flaw)
         self.checkpoints.append(SavedCheckpoint(step, attempt, Origin.FOUND, files=[file]))
 
-    def note_optimizer(self, saved: SavedCheckpoint, optimizer: OptimizerState | None) -> None:
-        saved.optimizer = optimizer
+    def set_note(self, saved: SavedCheckpoint, note: Note | None) -> None:
+        saved.note = note
+
+    def set_notes_after(self, saved: SavedCheckpoint, notes: tuple[Note, ...]) -> None:
+        saved.after = max(saved.after, notes, key=len)
+
+    def note_repeat(self, saved: SavedCheckpoint) -> None:
+        saved.repeats = True
+
+    def note_stopped_there(self, saved: SavedCheckpoint) -> None:
+        saved.stopped_there = True
 
     def end_save(self, file: File, content_id: str | None, backup: str | None) -> None:
         """With no content id, the save has failed."""
@@ -181,6 +196,11 @@ class Catalog:
     def reject(self, saved: SavedCheckpoint, flaw: Flaw) -> None:
         saved.flaw = flaw
 
+    def take_back_passed_over(self) -> None:
+        for saved in self.checkpoints:
+            if saved.flaw and saved.flaw.kind is FlawKind.PASSED_OVER:
+                saved.flaw = None
+
     def accept(self, saved: SavedCheckpoint) -> None:
         """Take another node's word that the checkpoint is whole."""
         saved.flaw = None
@@ -200,7 +220,10 @@ class Catalog:
         ours.saves = {n: max(ours.saves.get(n, 0), theirs.saves.get(n, 0)) for n in ours.saves | theirs.saves}
         ours.background |= theirs.background
         ours.flaw = ours.flaw or theirs.flaw
-        ours.optimizer = ours.optimizer or theirs.optimizer
+        ours.note = theirs.note or ours.note
+        ours.after = max(ours.after, theirs.after, key=len)
+        ours.repeats |= theirs.repeats
+        ours.stopped_there |= theirs.stopped_there
         if not ours.own_files or not ours.resume_from:
             ours.framework = theirs.framework if theirs.resume_from else ours.framework or theirs.framework
         ours.folder = (ours.folder or theirs.folder) if ours.own_files else theirs.folder

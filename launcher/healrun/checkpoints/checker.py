@@ -108,7 +108,10 @@ def _inspect(file: File) -> tuple[Flaw | None, Stamp | None]:
         error = storage.read_error(file)
         return unreadable(error) if error else GONE, None
     stamp = storage.stamp(path)
+    inode = storage.inode(path)
     flaw = None if file.sidecar else flaw_in(path, saved_whole=True)
-    if flaw and flaw.kind is not FlawKind.UNREADABLE and storage.content_id(path) != file.content_id:
+    # A backup may have become a copy meanwhile, and left the bytes that we read to the script.
+    damaged = flaw is not None and flaw.kind is not FlawKind.UNREADABLE
+    if damaged and (storage.content_id(path) != file.content_id or storage.inode(path) != inode):
         return GONE, None
     return flaw, stamp

@@ -86,7 +86,7 @@ def _flaw_in_zip(file: IO[bytes], saved_whole: bool) -> Flaw | None:
         # A file that ends as it was saved, yet cannot be listed, is one that only torch's own reader takes.
         return None if saved_whole else _CUT_SHORT
     entries = archive.infolist()
-    if not any(entry.filename.endswith("data.pkl") for entry in entries):
+    if not any(entry.filename.endswith(("data.pkl", ".npy")) for entry in entries):
         return TORN
     if any(entry.compress_type not in _READ_BY_TORCH for entry in entries):
         return _NO_CHECKPOINT

@@ -6,7 +6,8 @@ from enum import Enum
 from typing import NamedTuple
 
 from ..probe.protocol.files import pattern_of, size_of
-from ..probe.protocol.messages import FrameworkSave, OptimizerState
+from ..probe.protocol.messages import FrameworkSave
+from ..probe.protocol.note import Note
 
 
 class State(Enum):
@@ -35,6 +36,7 @@ class FlawKind(Enum):
     DAMAGED = "damaged"
     NAN = "nan"
     ROLLED_BACK = "rolled_back"  # a remedy has ruled it out
+    PASSED_OVER = "passed_over"  # it is sound, but a resume from it would not be right
 
 
 class Flaw(NamedTuple):
@@ -47,6 +49,11 @@ class Flaw(NamedTuple):
 TORN = Flaw(FlawKind.TORN, "was only partly saved")
 GONE = Flaw(FlawKind.GONE, "has been changed or removed since it was saved")
 
+
+def passed_over(why: str) -> Flaw:
+    return Flaw(FlawKind.PASSED_OVER, f"was passed over, since {why}")
+
+
 Key = tuple[int, int, Origin]  # the step and the attempt too. It names a checkpoint on every node
 Stamp = tuple[int, int]  # a file's size and mtime
 
@@ -57,7 +64,7 @@ class File:
 
     path: str
     rank: int
-    kinds: frozenset[str]  # of "weights", "optimizer", "extra"
+    kinds: frozenset[str]  # of "weights", "optimizer", "place" and "extra"
     state: State = State.WRITING
     flaw: Flaw | None = None  # if it is BAD
     content_id: str | None = None  # None until its save has completed, or a sidecar has been read
@@ -119,7 +126,10 @@ class SavedCheckpoint:
     saves: dict[int, int] = field(default_factory=dict)  # by rank: one more as a framework's save begins, and ends
     folder: str | None = None  # if it has one to itself
     flaw: Flaw | None = None  # of the checkpoint as a whole
-    optimizer: OptimizerState | None = None  # the live optimizer, as the probe saw it
+    note: Note | None = None  # of the training's state at the save, on rank 0
+    after: tuple[Note, ...] = ()  # and before each of the next two updates, as far as they were reached
+    repeats: bool = False  # the script has only come back to where it was, so this is no progress
+    stopped_there: bool = False  # the script saved it on a signal, and ended by itself
 
     @property
     def key(self) -> Key:
@@ -151,12 +161,30 @@ class SavedCheckpoint:
     @property
     def pretrained(self) -> bool:
         """Tell whether it was loaded to start from, not to resume: the script took no optimizer state out of it."""
-        state_dropped = self.optimizer is not None and self.optimizer.stateful is False
+        state_dropped = self.note is not None and self.note.stateful is False
         return self.origin is Origin.LOADED and (state_dropped or not self.holds("optimizer"))
 
     @property
     def _on_every_rank(self) -> bool:
         return self.framework is not None and self.framework.every_rank
+
+    @property
+    def by_framework(self) -> bool:
+        """Tell whether a framework that owns the training loop saved it."""
+        return bool(self.framework and self.framework.by)
+
+    @property
+    def latest_note(self) -> Note | None:
+        """Return the note that the first update after a resume is compared with."""
+        return self.after[0] if self.after else self.note
+
+    @property
+    def holds_all_state(self) -> bool:
+        """Plain SGD has none but the weights and the place in the data."""
+        note = self.note
+        has_none = note is not None and note.stateful is False and not note.with_state
+        with_place = any("place" in file.kinds and not file.optional for file in self.sound_files)
+        return self.holds("optimizer") or (has_none and with_place)
 
     def holds(self, kind: str) -> bool:
         return any(kind in file.kinds for file in self.sound_files)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from ..probe.protocol.files import is_step_folder
@@ -22,6 +23,8 @@ def flaw_of(saved: SavedCheckpoint, every: Sequence[SavedCheckpoint]) -> Flaw | 
     sound = {file.path for file in saved.sound_files}
     for file in saved.files:
         missed = not (file.optional or file.path in sound)
+        if missed and file.has_flaw(FlawKind.GONE) and _is_second_copy(file, saved.sound_files):
+            continue
         if file.has_flaw(FlawKind.NAN) or missed or _is_torn_copy(file, saved):
             return file.flaw or TORN
     if not sound or saved.unfinished:
@@ -33,12 +36,31 @@ def candidates(every: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
     """Return the checkpoints that may be good, best first. `every` has them oldest first."""
 
     def merit(saved: SavedCheckpoint) -> tuple[bool, bool, bool, int, int]:
-        by_framework = bool(saved.framework and saved.framework.by)
         final = not any(looks_temporary(file.path) for file in saved.sound_files)
-        return by_framework, saved.holds("optimizer"), final, saved.step, every.index(saved)
+        return saved.by_framework, saved.holds_all_state, final, saved.step, every.index(saved)
 
     whole = [s for s in every if (s.holds("weights") or s.holds("optimizer")) and not flaw_of(s, every)]
     return sorted((saved for saved in whole if not _is_starting_point(saved)), key=merit, reverse=True)
+
+
+def work_after(saved: SavedCheckpoint) -> list[str]:
+    """Return the files that the script wrote between this save and its next update, as after a validation."""
+    if not (saved.after and saved.note):
+        return []
+    own = {name for file in saved.files for name in file.names}
+    wrote = [path for path in saved.after[0].wrote if path not in own and not looks_temporary(path)]
+    grown = [path for path, length in saved.after[0].lengths.items() if length != saved.note.lengths.get(path)]
+    best = [file.path for file in saved.files[1:][-1:] if file.optional]
+    return list(dict.fromkeys((*wrote, *grown, *best)))
+
+
+def work_cut_short(saved: SavedCheckpoint, every: Sequence[SavedCheckpoint]) -> list[str]:
+    """Return the files that the script writes after saves like this one, if it may not have got to them this time."""
+    note = saved.note
+    if not note or saved.after or saved.sealed or saved.stopped_there or saved.by_framework:
+        return []
+    alike = (other for other in every if other.note and other.note.site == note.site)
+    return next(filter(None, map(work_after, alike)), [])
 
 
 def _is_starting_point(saved: SavedCheckpoint) -> bool:
@@ -55,7 +77,7 @@ def _was_saved_again(saved: SavedCheckpoint) -> bool:
 
 def _is_whole(saved: SavedCheckpoint, every: Sequence[SavedCheckpoint]) -> bool:
     """Tell whether an attempt's last checkpoint has every file that its like had before."""
-    roles = {file.role for file in saved.sound_files if not file.optional}
+    roles = Counter(file.role for file in saved.sound_files if not file.optional)
     earlier = [[f for f in s.files if not f.optional] for s in every if s.sealed and s.origin is Origin.SAVED]
     if alike := [files for files in earlier if any(file.role in roles for file in files)]:
         return not set.intersection(*(_missing(files, roles) for files in alike))
@@ -63,15 +85,18 @@ def _is_whole(saved: SavedCheckpoint, every: Sequence[SavedCheckpoint]) -> bool:
     return saved.holds("weights") and not (sharded and len({rank for rank, _ in roles}) < saved.world_size)
 
 
-def _missing(earlier: list[File], roles: set[tuple[int, str]]) -> set[tuple[int, str]]:
-    """Return the roles of an earlier checkpoint that are not among these, but for second copies such as latest.pt."""
-    present = [file for file in earlier if file.role in roles and "optimizer" in file.kinds]
+def _missing(earlier: list[File], roles: Counter[tuple[int, str]]) -> set[tuple[int, str]]:
+    """Return the roles of which an earlier checkpoint has more files, but for second copies such as latest.pt."""
+    present = [file for file in earlier if file.role in roles]
+    needed = {file.path: file.role for file in earlier if file.role in roles or not _is_second_copy(file, present)}
+    return set(Counter(needed.values()) - roles)
 
-    def is_copy(file: File) -> bool:
-        twins = (other for other in present if (other.rank, other.kinds) == (file.rank, file.kinds))
-        return any(abs(twin.size - file.size) <= 0.001 * file.size + 2048 for twin in twins)
 
-    return {file.role for file in earlier if file.role not in roles and not is_copy(file)}
+def _is_second_copy(file: File, others: list[File]) -> bool:
+    if "optimizer" not in file.kinds:
+        return False
+    twins = (other for other in others if (other.rank, other.kinds) == (file.rank, file.kinds))
+    return any(twin.role != file.role and abs(twin.size - file.size) <= 0.001 * file.size + 2048 for twin in twins)
 
 
 def _is_torn_copy(file: File, saved: SavedCheckpoint) -> bool:

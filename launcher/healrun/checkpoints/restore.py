@@ -3,19 +3,21 @@
 import itertools
 import os
 from collections.abc import Callable, Collection, Mapping
-from typing import Literal
 
 from healrun_policies import Checkpoint
+from healrun_policies.model.facts import RollBack
 
 from ..record import text
 from ..system.text import short
-from . import storage
+from . import ranking, storage
 from .arrange import arrange
-from .model import Flaw, FlawKind, Key, Origin, SavedCheckpoint
+from .model import GONE, Flaw, FlawKind, Key, Origin, SavedCheckpoint, passed_over
 from .tracker import Tracker
 
 _LED_TO_NAN = Flaw(FlawKind.ROLLED_BACK, "led to NaN twice")
+_FAILED_AFTER = passed_over("the script failed after it")
 _WRONG_BATCH = Flaw(FlawKind.ROLLED_BACK, "was trained with the wrong batch")
+_RULED_OUT = (FlawKind.ROLLED_BACK, FlawKind.PASSED_OVER)
 
 Verdicts = list[tuple[Key, Flaw | None]]
 
@@ -48,7 +50,7 @@ class Restorer:
                 return f"{short(file.path)} {file.flaw.text}"
         return None
 
-    def roll_back(self, how_far: Literal["checkpoint", "attempt"] | None) -> None:
+    def roll_back(self, how_far: RollBack | None) -> None:
         """Rule out the best checkpoint, or those of the last attempt. Asked again, it rules out the same ones."""
         attempt = self._tracker.attempt
         if how_far and attempt not in self._rolled_back:
@@ -56,6 +58,7 @@ class Restorer:
         for saved in self._catalog.checkpoints:
             if flaw := self._rolled_back.get(attempt, {}).get(saved.key):
                 self._catalog.reject(saved, flaw)
+        self._pass_over_cut_short()
 
     def prefer_readable(self, readable: Mapping[str, Collection[Key]]) -> str | None:
         """Rule out what is better than the best that all these nodes can read. If there is none, say who cannot."""
@@ -79,7 +82,7 @@ class Restorer:
             else:
                 self._catalog.accept(saved)
         # This node may come to lead, and then begin the same round again.
-        if rolled_back := {key: flaw for key, flaw in verdicts if flaw and flaw.kind is FlawKind.ROLLED_BACK}:
+        if rolled_back := {key: flaw for key, flaw in verdicts if flaw and flaw.kind in _RULED_OUT}:
             self._rolled_back = {self._tracker.attempt: rolled_back}
 
     def restore(self, job: str, backups_kept: int | None = None) -> Checkpoint | None:
@@ -88,16 +91,18 @@ class Restorer:
         self._tracker.chosen = self._put_in_place(job)
         return self.in_place()
 
-    def pin(self, job: str) -> str | None:
-        """Keep the chosen checkpoint for good, and return where."""
+    def pin(self, job: str, key: Key | None = None) -> str | None:
+        """Keep this checkpoint, or else the chosen one, for good, and return where."""
+        saved = next((saved for saved in self._catalog.checkpoints if saved.key == key), self.chosen)
         try:
-            return _pin(self.chosen, job) if self.chosen else None
+            return _pin(saved, job) if saved and saved.sound_files else None
         except OSError as error:
             self._warn(f"could not pin the checkpoint: {error}")
             return None
 
     def leave_in_order(self, job: str) -> Checkpoint | None:
         """After a failure or a stop, put the last good checkpoint under its own name, for whoever comes next."""
+        self._catalog.take_back_passed_over()
         checkpoint = self.restore(job)
         self._backups.end_job(keep_only_copies=True)
         return checkpoint
@@ -115,10 +120,16 @@ class Restorer:
         last_good = f"; the last good one is {', '.join(places)}" if places else ""
         self._warn(f"the job's newest checkpoint, {short(models[-1].files[0].path)}, {flaw.text}{last_good}")
 
-    def _to_roll_back(self, how_far: Literal["checkpoint", "attempt"]) -> dict[Key, Flaw]:
+    def _pass_over_cut_short(self) -> None:
+        """A resume begins after the validation that follows a save, so one that was cut short would never run."""
         good = self._catalog.good()
-        if how_far == "checkpoint":
-            return {saved.key: _LED_TO_NAN for saved in good[:1]}
+        if len(good) > 1 and good[1].after and (paths := ranking.work_cut_short(good[0], self._catalog.checkpoints)):
+            self._catalog.reject(good[0], passed_over(f"the work after it was cut short, as on {short(paths[0])}"))
+
+    def _to_roll_back(self, how_far: RollBack) -> dict[Key, Flaw]:
+        good = self._catalog.good()
+        if how_far != "attempt":
+            return {saved.key: _LED_TO_NAN if how_far == "checkpoint" else _FAILED_AFTER for saved in good[:1]}
         if self.chosen and self.chosen not in good:  # never at the cost of all the work
             return {}
         saved_now = (s for s in self._catalog.checkpoints if s.attempt == self._tracker.attempt)
@@ -134,6 +145,8 @@ class Restorer:
                 self._warn(f"could not put the checkpoints in order: {error}")
                 if saved and all(file.owner or storage.is_in_place(file) for file in saved.sound_files):
                     return saved
+                if saved and isinstance(error, FileNotFoundError):
+                    self._catalog.reject(saved, GONE)
         return None
 
     def _on_set_aside(self, path: str, to: str, flaw: str) -> None:
@@ -148,5 +161,5 @@ def _pin(saved: SavedCheckpoint, job: str) -> str:
     root = os.path.commonpath([os.path.dirname(main), *(os.path.dirname(file.path) for file in files)])
     for file in (file for file in files if not file.owner):
         if not storage.exists(target := os.path.join(folder, os.path.relpath(file.path, root))):
-            storage.put_back(file.path, target)
+            storage.put_back(storage.locate(file) or file.path, target)
     return os.path.join(folder, os.path.relpath(main, root))

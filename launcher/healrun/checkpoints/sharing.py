@@ -85,8 +85,11 @@ class Sharing:
         exported = []
         for saved in self._catalog.checkpoints:
             files = saved.files if everyones else saved.own_files
-            if (files or saved.saves) and (saved in recent or any(file.backup for file in saved.own_files)):
-                exported.append(replace(saved, files=[replace(file, owner=file.owner or self._node) for file in files]))
+            with_notes = everyones or self._tracker.takes_notes  # from one node is enough
+            matters = saved in recent or any(file.backup for file in saved.own_files)
+            if matters and (files or saved.saves or (with_notes and saved.latest_note)):
+                part = replace(saved, files=[replace(file, owner=file.owner or self._node) for file in files])
+                exported.append(part if with_notes else replace(part, note=None, after=()))
         return exported
 
 

@@ -52,6 +52,13 @@ def stamp(path: str) -> Stamp | None:
     return stamp_of(path)
 
 
+def inode(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None
+
+
 def content_id(path: str) -> str | None:
     return content_id_at(path)
 
@@ -92,12 +99,24 @@ def make_hidden(beside: str, job: str, name: str) -> str:
 
 def set_aside(path: str, job: str) -> str:
     """Move a file or a step's folder out of the script's sight, and return where it went."""
+    target = _free_place(path, job)
+    os.rename(path, target)
+    return target
+
+
+def cut_back(path: str, length: int, job: str) -> str:
+    """Shorten a file that the script may hold open, and return where a copy of the whole has been set aside."""
+    target = _free_place(path, job)
+    shutil.copy2(path, target)
+    os.truncate(path, length)
+    return target
+
+
+def _free_place(path: str, job: str) -> str:
     folder = make_hidden(path, job, "set-aside")
     name = os.path.basename(path)
     names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
-    target = next(os.path.join(folder, n) for n in names if not os.path.lexists(os.path.join(folder, n)))
-    os.rename(path, target)
-    return target
+    return next(os.path.join(folder, n) for n in names if not os.path.lexists(os.path.join(folder, n)))
 
 
 def put_back(source: str, path: str) -> None:
@@ -126,6 +145,13 @@ def release(backup: str) -> None:
     if backup.endswith(BACKUP_SUFFIX):  # a checkpoint that we found on the disk stands as its own backup
         with contextlib.suppress(OSError):
             os.unlink(backup)
+
+
+def discard(kept: str) -> None:
+    """Remove the probe's copy of a file, which has a folder to itself."""
+    with contextlib.suppress(OSError):
+        os.unlink(kept)
+        os.rmdir(os.path.dirname(kept))
 
 
 def remove_if_empty(hidden: str) -> None:

@@ -13,6 +13,7 @@ from healrun_policies.model.facts import Facts
 from healrun_policies.planning.batch import batching, can_shrink
 
 from ..checkpoints import storage
+from ..checkpoints.compare import DROPPED_OPTIMIZER, Match
 from ..job.build import run_job
 from ..ranks.extra_args import named_options
 from ..ranks.resume_args import GIVE_RESUME_ARG
@@ -21,7 +22,6 @@ from ..settings import Settings
 from ..system.errors import UsageError
 from ..system.text import short
 from ..watchers.drill import Drill
-from ..watchers.resume_check import DROPPED_OPTIMIZER, INEXACT
 from .printing import print_lines
 
 
@@ -57,7 +57,7 @@ def drill(settings: Settings, deadline: float, command: Sequence[str]) -> int:
         f"{'yes' if there else 'no ':3}  {cure:10}  {words}" for cure, there, words in _cures(found, problem, settings)
     ]
     verdict = f"the job would NOT survive a failure: {problem.text}" if problem else "the job would survive a failure"
-    lines += [*put_back, verdict]
+    lines += [*_how_exact(found), *put_back, verdict]
     print_lines(["", *lines])
     return 1 if problem else 0
 
@@ -76,7 +76,19 @@ def _problem(found: Drill) -> _Problem | None:
         return _Problem("it had not trained on by the deadline; raise --deadline")
     if not last.get("resumed_from"):
         return _Problem(f"it did not load its checkpoint; {GIVE_RESUME_ARG}", says_how_to_resume=True)
-    return _Problem(INEXACT + DROPPED_OPTIMIZER) if found.dropped_optimizer else None
+    if found.resume and DROPPED_OPTIMIZER in found.resume.differences:
+        return _Problem(f"the resume is not exact: {DROPPED_OPTIMIZER}")
+    return None
+
+
+def _how_exact(found: Drill) -> list[str]:
+    """Say how the resume differs from an exact one, and which checkpoints the script cannot resume from."""
+    attempts = found.report["attempts"][:-1]
+    lines = [f"passed over: {each['summary']}" for each in attempts if Facts.of(each["facts"]).passed_over]
+    if found.resume:
+        match = "not verified" if found.resume.match is Match.UNVERIFIED else found.resume.match.value
+        lines += [f"the resume is {match}", *(f"  {difference}" for difference in found.resume.differences)]
+    return lines
 
 
 def _cures(found: Drill, problem: _Problem | None, settings: Settings) -> Iterator[tuple[str, bool, str]]:

@@ -1,14 +1,16 @@
 """Makes the objects of one attempt, its watchers among them."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from ..node.attempt import Attempt
 from ..node.before_attempt import world_of
 from ..node.evidence import EvidenceCollector
 from ..node.monitor import AttemptMonitor
 from ..node.requests import Start
-from ..probe.protocol.plan import DrillPlan
+from ..probe.protocol.plan import DrillPlan, LeftBehind
 from ..ranks.group import RankGroup
 from ..ranks.open_saves import OpenSaves
 from ..ranks.probe_server import ProbeServer
@@ -24,10 +26,13 @@ from ..watchers.gpus import GpuWatcher
 from ..watchers.hangs import DESCRIBE_RANKS, HangWatcher
 from ..watchers.housekeeping import Housekeeping
 from ..watchers.launch_blocking import LaunchBlockingLimit
+from ..watchers.left_behind import LeftBehindWatcher
 from ..watchers.memory import MemoryWatcher
 from ..watchers.non_finite import NanWatcher
 from ..watchers.replicas import DriftWatcher
 from ..watchers.resume_check import ResumeCheck
+from ..watchers.resume_judge import ResumeJudge
+from ..watchers.resume_verdicts import RESUME_CHECKED, ResumeRecorder
 from ..watchers.standbys import StandbyStarter
 from ..watchers.status import StatusUpdater
 from ..watchers.stragglers import StragglerWatcher
@@ -65,7 +70,7 @@ class AttemptBuilder:
 
         may_intervene = settings.limits.spent(state.history.after_progress()) is None
         context = AttemptContext(probes, spec.plan, state.history, may_intervene, core.warn)
-        watchers = [*self._watchers(context, spec.resume, saves, state.nodes), *self.job_watchers(context)]
+        watchers = [*self._watchers(context, spec, saves, state.nodes), *self.job_watchers(context)]
         probes.listeners += [watcher.on_message for watcher in watchers]
 
         collector = EvidenceCollector(ranks, tracker, self.checkpoints.wait_for_checks, alone)
@@ -88,17 +93,20 @@ class AttemptBuilder:
             resume=ResumeArgs(self.checkpoints.restorer.chosen, self.settings.resume_arg, state.script),
             gpus=self.machine.gpus.choice(plan),
             drill=DrillPlan(began=self.drill.began, folder=originals) if self.drill else None,
+            left_behind=LeftBehind(since=state.began, until=time.time(), folder=str(self.core.journal.folder)),
         )
 
-    def _watchers(
-        self, context: AttemptContext, resume: ResumeArgs, saves: OpenSaves, nodes: list[str]
-    ) -> list[Watcher]:
+    def _watchers(self, context: AttemptContext, spec: LaunchSpec, saves: OpenSaves, nodes: list[str]) -> list[Watcher]:
         """Return the watchers of this node's ranks. Of two findings at one poll, the earlier watcher's counts."""
         settings = self.settings
         core = self.core
         machine = self.machine
         tracker = self.checkpoints.tracker
-        resume_check = ResumeCheck(context, resume, tracker, core.journal)
+        left_behind = LeftBehindWatcher(context, spec.job, tracker.catalog, core.journal.write)
+        recorder = ResumeRecorder(spec.job, self.checkpoints.restorer, core.journal, core.console, core.warn)
+        core.cluster.listen(RESUME_CHECKED, recorder.record)
+        announce = partial(core.cluster.broadcast, RESUME_CHECKED, here_too=True)
+        judge = ResumeJudge(context, tracker, left_behind, announce, settings.limits.strict)
         hangs = HangWatcher(context, core.cluster, nodes, core.loop, tracker, saves, settings)
         core.cluster.handle(DESCRIBE_RANKS, hangs.describe_ranks)
         watchers = [
@@ -106,7 +114,8 @@ class AttemptBuilder:
             SourceWatcher(context, machine.sources, has_wrapper=not settings.runs_python),
             FolderWatcher(context, self.output_folders),
             CheckpointEvents(context, tracker, saves),
-            resume_check,
+            left_behind,
+            ResumeCheck(context, spec.resume, judge, tracker, core.journal),
             GpuWatcher(context, machine.gpus, settings.limits.strict),
             NanWatcher(context, tracker),
             MemoryWatcher(context, machine.memory, machine.processes, machine.standbys, settings.memory_limit),
@@ -120,8 +129,6 @@ class AttemptBuilder:
         ]
         if self.drill:
             watchers.append(
-                DrillWatcher(
-                    context, self.drill, tracker.catalog, machine.gpus, resume_check, core.signals, core.console
-                )
+                DrillWatcher(context, self.drill, tracker.catalog, machine.gpus, judge, core.signals, core.console)
             )
         return watchers

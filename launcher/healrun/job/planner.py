@@ -71,7 +71,7 @@ class Planner:
             assignments=placement.assignments,
             node_remedies=choice.node_remedies,
             left_out=choice.left_out,
-            best_step=max(state.best_step, self._job.best_step),
+            best_step=max(state.best_step, self._job.progress),
             leases=state.leases + 1 if self._membership.holds_lease else state.leases,
         )
 

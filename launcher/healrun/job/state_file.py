@@ -17,7 +17,8 @@ from ..checkpoints.model import File, Flaw, FlawKind, Origin, SavedCheckpoint, S
 from ..cluster.mailbox import LARGEST_MESSAGE
 from ..node.state import JobSnapshot, JobState
 from ..probe.protocol.files import HIDDEN, PRIVATE
-from ..probe.protocol.messages import FrameworkSave, OptimizerState
+from ..probe.protocol.messages import FrameworkSave
+from ..probe.protocol.note import Note, Place
 from ..ranks.sources import kept_facts
 from ..settings import Settings
 from ..system.files import read_small, write_atomically
@@ -32,6 +33,7 @@ from .state_format import (
     StoredFile,
     StoredJob,
     StoredJobState,
+    StoredNote,
     StoredSnapshot,
 )
 
@@ -140,13 +142,18 @@ def _store_checkpoint(saved: SavedCheckpoint) -> StoredCheckpoint:
         saves=saved.saves,
         folder=saved.folder,
         flaw=saved.flaw.text if saved.flaw else None,
-        optimizer={key: getattr(saved.optimizer, key) for key in OPTIMIZER_KEYS} if saved.optimizer else {},
+        optimizer={key: getattr(saved.note, key) for key in OPTIMIZER_KEYS} if saved.note else {},
+        note=_store_note(saved.note) if saved.note else None,
+        after=tuple(map(_store_note, saved.after)),
+        repeats=saved.repeats,
+        stopped_there=saved.stopped_there,
     )
 
 
 def _read_checkpoint(stored: StoredCheckpoint) -> SavedCheckpoint:
     framework: dict[str, Any] = {key: stored.framework.get(key) for key in FRAMEWORK_KEYS}
-    optimizer = {key: stored.optimizer.get(key) for key in OPTIMIZER_KEYS}
+    older: dict[str, Any] = {key: stored.optimizer.get(key) for key in OPTIMIZER_KEYS}
+    older_note = Note(**older) if stored.optimizer else None
     return SavedCheckpoint(
         step=stored.step,
         attempt=stored.attempt,
@@ -159,8 +166,19 @@ def _read_checkpoint(stored: StoredCheckpoint) -> SavedCheckpoint:
         saves=stored.saves,
         folder=stored.folder,
         flaw=_read_flaw(stored.flaw),
-        optimizer=OptimizerState(**optimizer) if stored.optimizer else None,
+        note=_read_note(stored.note) if stored.note else older_note,
+        after=tuple(map(_read_note, stored.after)),
+        repeats=stored.repeats,
+        stopped_there=stored.stopped_there,
     )
+
+
+def _store_note(note: Note) -> StoredNote:
+    return StoredNote(**note._asdict())
+
+
+def _read_note(stored: StoredNote) -> Note:
+    return Note(**msgspec.structs.asdict(stored))._replace(place=Place(*stored.place))
 
 
 def _store_file(file: File) -> StoredFile:

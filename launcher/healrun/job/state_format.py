@@ -21,6 +21,7 @@ FLAW_KINDS = {
     "has been changed or removed": "gone",
     "cannot be": "unreadable",
     "holds NaN": "nan",
+    "was passed over": "passed_over",
     "led to NaN": "rolled_back",
     "was trained with the wrong batch": "rolled_back",
 }
@@ -185,6 +186,33 @@ class StoredFile(Struct):
     owner: str = field(name="keeper")
 
 
+class StoredNote(Struct):
+    """This stores a note of the training's state."""
+
+    lr: float | None
+    stateful: bool | None
+    weights: float | None
+    run: int
+    begins_run: bool
+    labels: dict[str, str]
+    first_labels: dict[str, str]
+    samples: tuple[float, ...]
+    in_file: tuple[bool, ...] | None
+    with_state: int
+    moments: float
+    schedule: int | None
+    random: dict[str, int]
+    drawn: tuple[str, ...]
+    place: tuple[int | None, int | None, int | None, dict[str, int]]  # epoch, batch, batches and counters
+    loss: float | None
+    best: dict[str, str]
+    site: str
+    in_loop: bool
+    lengths: dict[str, int]
+    first_lengths: dict[str, int]
+    wrote: tuple[str, ...]
+
+
 class StoredCheckpoint(Struct):
     """This stores the files that were saved at one step."""
 
@@ -199,7 +227,11 @@ class StoredCheckpoint(Struct):
     saves: dict[int, int]
     folder: str | None
     flaw: str | None
-    optimizer: dict[str, Any]
+    optimizer: dict[str, Any]  # the part of the note that older files have
+    note: StoredNote | None = None
+    after: tuple[StoredNote, ...] = ()
+    repeats: bool = False
+    stopped_there: bool = False
 
 
 class StoredSnapshot(Struct):

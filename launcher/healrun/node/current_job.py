@@ -32,11 +32,15 @@ class CurrentJob:
     @property
     def history(self) -> History:
         """Return the history, with the progress that has been made since the attempt began."""
-        return self.state.history_at(self.best_step)
+        return self.state.history_at(self.progress)
 
     @property
     def best_step(self) -> int:
         return self._catalog.best_step
+
+    @property
+    def progress(self) -> int:
+        return self._catalog.progress
 
     @property
     def is_behind(self) -> bool:

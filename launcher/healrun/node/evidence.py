@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from healrun_policies import Diagnosis, Evidence, Exit
+from healrun_policies import Cause, Diagnosis, Evidence, Exit
 from healrun_policies.diagnosis.diagnose import diagnose
 from healrun_policies.model.facts import Facts
 
@@ -56,6 +56,8 @@ class EvidenceCollector:
         all_exited_0 = all(code == 0 for code in self._ranks.codes)
         if all_exited_0 and self._alone:
             tracker.seal_all()
+        for saved in tracker.catalog.checkpoints[-1:] if self._ranks.heeded_a_signal else ():
+            tracker.catalog.note_stopped_there(saved)
         tracker.end_attempt(self._ranks.spec.job, failed=not self._ranks.completed)
         self._wait_for_checks()
         evidence = Evidence(
@@ -66,13 +68,17 @@ class EvidenceCollector:
             spare_bytes=tracker.backups.releasable_bytes(),
             finding=finding,
         )
+        ended_on_warning = self._ended_on_warning(evidence.step)
+        if ended_on_warning and any(exit.code for exit in exits) and diagnose(evidence).known.deliberate:
+            heeded = Diagnosis(Cause.PREEMPTED, None, "the script ended on a warning signal")
+            evidence = replace(evidence, finding=heeded)
         return Outcome(
             evidence,
             found_at,
             ranks=tuple({*self._ranks.launch.error_files, *(rank.best_rank for rank in probes.ranks)}),
             world_size=max((rank.world_size or 0 for rank in probes.ranks), default=0),
             completed=self._ranks.completed,
-            ended_on_warning=self._ended_on_warning(evidence.step),
+            ended_on_warning=ended_on_warning,
         )
 
     def _exits(self) -> tuple[Exit, ...]:
@@ -83,7 +89,8 @@ class EvidenceCollector:
         if not (exit.error and (path := exit.error.known.loading)):
             return exit
         if path not in self._examined:
-            self._examined[path] = damage.examine(self._tracker.catalog, path, self._tracker.attempt)
+            given = exit.error.known.loading_given
+            self._examined[path] = damage.examine(self._tracker.catalog, path, self._tracker.attempt, given)
         return replace(exit, error=replace(exit.error, facts={**exit.error.facts, **self._examined[path]}))
 
     def _ended_on_warning(self, last_step: int) -> bool:

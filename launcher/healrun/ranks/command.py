@@ -123,6 +123,8 @@ class CommandBuilder:
             options=extra.options_by_program(spec.script),
             kept_facts=kept_facts(spec.script),
             resuming=spec.resume.expected,
+            told_to_resume=spec.resume.by_option,
+            left_behind=spec.left_behind,
             base_step=spec.plan.checkpoint.step if spec.plan.checkpoint else 0,
             checkpoint_files=list(dict.fromkeys(paths))[:_MOST_FILES],
             own_content_ids=[file.content_id for file in own if file.content_id][:_MOST_FILES],

@@ -14,6 +14,8 @@ from .probe_server import ProbeServer
 from .shutdown import Shutdown
 from .spec import LaunchSpec
 
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
+
 
 class RankGroup:
     """The group starts the node's ranks, passes signals on to them, ends them, and says how each has ended."""
@@ -32,6 +34,7 @@ class RankGroup:
         self.probes = probes
         self.launch = Launch()
         self.steps_at_warning: int | None = None  # when the ranks last got a USR1 or USR2
+        self._passed_on = 0
         self._launcher = launcher
         self._processes = processes
         self._shutdown = shutdown
@@ -41,12 +44,19 @@ class RankGroup:
     @property
     def codes(self) -> list[int | None]:
         """Return the exit code of each child, and None for those that still run."""
+        self._excuse_crashes_in_shutdown()
         return [child.code for child in self._processes.children]
 
     @property
     def completed(self) -> bool:
         """Tell whether every child came to a good end by itself."""
         return all(child.code == 0 and child.ended_at < self._shutdown.began_at for child in self._processes.children)
+
+    @property
+    def heeded_a_signal(self) -> bool:
+        """Tell whether the ranks were warned or told to stop, and then ended by themselves."""
+        signalled = self.steps_at_warning is not None or self._signals.stopped_by or self._passed_on
+        return bool(signalled) and all(code is not None and code >= 0 for code in self.codes)
 
     def start(self) -> None:
         self._signals.target = self
@@ -62,6 +72,7 @@ class RankGroup:
 
     def stop(self, passed_on: int) -> None:
         """End every process, and take in the last of its messages and output. `passed_on` is another node's signal."""
+        self._passed_on = passed_on
         if survivors := self._shutdown.run(passed_on):
             self._warn(f"processes {survivors} outlived SIGKILL; they are stuck in a driver or a file system")
         self.probes.drain()
@@ -71,6 +82,16 @@ class RankGroup:
         self._signals.target = None
         self._processes.clear_up({each.pid: each.gone_at for each in self.probes.processes if each.gone_at})
         self.probes.close()
+
+    def _excuse_crashes_in_shutdown(self) -> None:
+        for child in self._processes.children:
+            if child.code and -child.code in _CRASHES:
+                self.probes.drain()
+                if child.pid in self.probes.finished:
+                    name = signal.Signals(-child.code).name
+                    rank = self.probes.first_rank + child.slot
+                    self._warn(f"rank {rank} had finished, and then crashed with {name} as Python shut down")
+                    child.process.returncode = 0
 
     # What Signals asks of its target.
 

@@ -38,6 +38,7 @@ class ProbeServer:
         self.processes: list[ProbedProcess] = []
         self.listeners: list[Callable[[ProbedProcess, Message], None]] = []
         self.facts = ScriptFacts()
+        self.finished: set[int] = set()  # the processes that have only Python's shutdown left
         self._loop = loop
         self._warn = warn
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -155,6 +156,8 @@ class ProbeServer:
                 ]
             case messages.Fact():
                 self.facts[message.name] = message.value
+            case messages.Finished():
+                self.finished.add(process.pid)
             case messages.HookFault():
                 after = "and is tried again" if message.stays_on else "and is off"
                 self._warn(f"the probe's hook {message.hook} failed {after}: {message.error}")

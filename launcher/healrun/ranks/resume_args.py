@@ -21,12 +21,14 @@ class ResumeArgs:
         self.chosen = chosen
         # One that the script loaded of its own accord, it will load again from the same command.
         self.expected = chosen is not None and chosen.origin is not Origin.LOADED
+        # An earlier job's is never handed to the script, since only its name says whose it is.
+        self._is_handed = chosen is not None and chosen.origin is Origin.SAVED
         self.template = template
         self._script = script
         self._option = None if template else find_resume_option(script.options)
 
     def for_rank(self, rank: int) -> ExtraArgs:
-        if not (self.chosen and self.expected):
+        if not (self.chosen and self._is_handed):
             return ExtraArgs()
         path = self.chosen.path_for(rank)
         folder = path if storage.is_folder(path) else os.path.dirname(path)
@@ -38,6 +40,12 @@ class ResumeArgs:
         if self._option:
             return ExtraArgs(options={self._option.option.dest: substitute(self._option.value, values)})
         return ExtraArgs()
+
+    @property
+    def by_option(self) -> bool:
+        """Tell whether the script is told to resume by an option, which it may use for more than the resume."""
+        by_adapter = self.chosen is not None and self.chosen.by_framework
+        return self._is_handed and bool(self.template or (self._option and not by_adapter))
 
     @property
     def advice(self) -> str:

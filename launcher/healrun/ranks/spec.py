@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from healrun_policies import Plan, Script
 
-from ..probe.protocol.plan import DrillPlan, GpuChoice
+from ..probe.protocol.plan import DrillPlan, GpuChoice, LeftBehind
 from .resume_args import ResumeArgs
 
 
@@ -36,3 +36,4 @@ class LaunchSpec:
     resume: ResumeArgs
     gpus: GpuChoice | None
     drill: DrillPlan | None
+    left_behind: LeftBehind

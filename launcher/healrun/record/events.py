@@ -28,6 +28,8 @@ _ATTEMPT = shape(
     remedy_details=list[_REMEDY],  # type: ignore[valid-type]
     set_aside=list[_SET_ASIDE],  # type: ignore[valid-type]
     pinned=str | None,
+    resume=optional(shape(grade=str, differences=list[str]) | None),
+    steps_lost=optional(Count | None),
     samples=optional(list[tuple[Time, Count, Count]]),
 )
 
@@ -35,7 +37,8 @@ SHAPES = {
     "job": shape(id=optional(str), command=optional(list[str]), host=optional(str), pid=optional(Count)),
     "earlier": shape(attempts=list[_ATTEMPT]),  # type: ignore[valid-type]
     "attempt": shape(number=Count, world_size=Count, nodes=optional(list[Any])),
-    "resumed": shape(path=str),
+    "resumed": shape(path=str, step=optional(Count)),
+    "resume_checked": shape(grade=str, differences=list[str], pinned=str | None),
     "sample": shape(step=Count, memory=Count),
     "standbys": shape(ready=optional(Count), called_up=optional(Count)),
     "checkpoint": shape(path=str | None, step=optional(Count)),

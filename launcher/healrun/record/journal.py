@@ -187,8 +187,9 @@ def _heard_of(path: Path) -> bool:
 
 
 def _began(path: Path) -> float:
+    """A job that has been continued counts from then."""
     try:
-        return float(next(read(path))["time"])
+        return max(float(event["time"]) for event in read(path) if event["event"] == "job")
     except (UsageError, KeyError, TypeError, ValueError):
         return 0.0
 

@@ -52,6 +52,10 @@ def add_event(report: Report, event: Event) -> None:
             report["standbys"] = 0
         case "resumed":
             attempts[-1]["resumed_from"] = event["path"]
+            _count_steps_lost(attempts[:-1], event["step"])
+        case "resume_checked":
+            attempts[-1]["resume"] = _pick(event, "grade", "differences")
+            _regrade_start(attempts[-2], event)
         case "sample":
             attempts[-1]["samples"].append([event["time"], event["step"], event["memory"]])
         case "standbys":
@@ -64,14 +68,36 @@ def add_event(report: Report, event: Event) -> None:
         case "diagnosis":
             attempts[-1].update(_pick(event, "cause", "rank", "summary", "place", "shown_by", "facts"))
         case "set_aside":
-            attempts[-1]["set_aside"].append(_pick(event, "path", "to", "flaw"))
+            attempts[-1]["set_aside"].append(_pick(event, "path", "to", "flaw", "step"))
         case "remedies":
             names = [remedy["name"] for remedy in event["remedies"]]
             attempts[-1].update(remedies=names, remedy_details=event["remedies"], pinned=event["pinned"])
+            if "restart" in names:
+                _count_steps_lost(attempts, 0)
         case "warning":
             report["warnings"].append(event["text"])
         case "end":
             report.update(_pick(event, "outcome", "reason", "fix"), ended=event["time"])
+            if event["outcome"] == "failed":
+                _count_steps_lost(attempts, report["checkpoint"]["step"] if report["checkpoint"] else 0)
+
+
+def _count_steps_lost(attempts: list[dict[str, Any]], kept: int) -> None:
+    """A failure has lost the steps after the one from which the job next went on."""
+    for attempt in reversed(attempts):
+        if attempt["steps_lost"] is not None:
+            return
+        if attempt["cause"]:
+            attempt["steps_lost"] = max((attempt["step"] or 0) - kept, 0)
+
+
+def _regrade_start(attempt: dict[str, Any], checked: Event) -> None:
+    """An attempt's last remedy is the start of the next, whose true grade shows only once that trains."""
+    *cures, start = attempt["remedy_details"] or [{}]
+    if start and checked["differences"]:
+        fix = "make the script save and restore that too" if checked["grade"] == "altering" else ""
+        start = {**start, "grade": checked["grade"], "reason": "; ".join(checked["differences"]), "fix": fix}
+        attempt.update(remedy_details=[*cures, start], pinned=attempt["pinned"] or checked["pinned"])
 
 
 def _new_attempt(event: Event) -> dict[str, Any]:
@@ -80,7 +106,7 @@ def _new_attempt(event: Event) -> dict[str, Any]:
         "nodes": event.get("nodes", []),
         "from_standby": 0,
         "started": event["time"],
-        **dict.fromkeys(("ended", "step", "resumed_from", "cause", "rank", "pinned")),
+        **dict.fromkeys(("ended", "step", "resumed_from", "resume", "steps_lost", "cause", "rank", "pinned")),
         **dict.fromkeys(("summary", "place", "shown_by"), ""),
         "facts": {},
         "remedies": [],

@@ -7,6 +7,7 @@ from ..checkpoints.model import File, Flaw, FlawKind, SavedCheckpoint, State
 from ..checkpoints.tracker import Tracker
 from ..probe.protocol import messages
 from ..probe.protocol.messages import Message
+from ..probe.protocol.note import Note
 from ..ranks.open_saves import WHOLE, OpenSaves
 from ..ranks.probed_process import ProbedProcess
 from ..system.text import short
@@ -21,6 +22,7 @@ class CheckpointEvents(Watcher):
         self._tracker = tracker
         self._catalog = tracker.catalog
         self._saves = saves
+        self._changed = False
 
     def on_message(self, process: ProbedProcess, message: Message) -> None:
         match message:
@@ -44,13 +46,16 @@ class CheckpointEvents(Watcher):
                 folder = short(os.path.dirname(message.path))
                 self.context.warn(f"cannot keep a backup of the checkpoints in {folder}: {message.error}")
             case messages.Step():
-                self._tracker.note_step(self._tracker.base_step + process.steps_before + message.number)
-                return
+                step = self._tracker.base_step + process.steps_before + message.number
+                self._tracker.note_step(step, self._in_the_job(process, message.note))
             case _:
                 return
-        self._tracker.refresh()
+        self._changed = True
 
     def poll(self, now: float) -> None:
+        if self._changed:  # once for a whole run of messages, since a save may have thousands of files
+            self._changed = False
+            self._tracker.refresh()
         self._tracker.poll(self.probes.steps, now)
 
     def _begin_save(self, process: ProbedProcess, message: messages.Saving) -> None:
@@ -61,9 +66,13 @@ class CheckpointEvents(Watcher):
             self._catalog.add(saved, file, message.background)
             if message.nan:
                 self._catalog.reject_file(file, Flaw(FlawKind.NAN, f"holds NaN in {message.nan}"))
-            if process.best_rank == 0 and saved.optimizer is None:
-                self._catalog.note_optimizer(saved, message.optimizer)
+            note = self._in_the_job(process, message.note)
+            if note and not (saved.note and file.optional):
+                self._catalog.set_note(saved, note)
         self._saves.begin(process, message.number, file, time.monotonic())
+
+    def _in_the_job(self, process: ProbedProcess, note: Note | None) -> Note | None:
+        return self._tracker.in_the_job(note, process.steps_before > 0) if note and process.best_rank == 0 else None
 
     def _note_framework_save(self, process: ProbedProcess, message: messages.FrameworkSave) -> None:
         self._catalog.note_framework_save(self._checkpoint_at(process, message.step), process.best_rank, message)

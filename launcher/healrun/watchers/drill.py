@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from healrun_policies import Script
 
 from ..checkpoints.catalog import Catalog
+from ..checkpoints.compare import Verdict
 from ..checkpoints.model import Origin
 from ..gpus.assignment import Gpus
 from ..probe.protocol.messages import KeptOriginal, Message
@@ -14,7 +15,7 @@ from ..record.report import Report, empty_report
 from ..system import processes
 from ..system.console import Console
 from ..system.signals import Signals
-from .resume_check import ResumeCheck
+from .resume_judge import ResumeJudge
 from .watcher import AttemptContext, Watcher
 
 _STEPS_TO_PROVE = 3  # the check of a resume compares the first two
@@ -29,7 +30,7 @@ class Drill:
     report: Report = field(default_factory=empty_report)  # the job's, once that has begun
     killed: int | None = None  # the rank
     trained_on: bool = False
-    dropped_optimizer: bool = False
+    resume: Verdict | None = None
     timed_out: bool = False
     script: Script = field(default_factory=Script)
     spare_gpus: int | None = None  # None if the job uses no GPU
@@ -45,7 +46,7 @@ class DrillWatcher(Watcher):
         drill: Drill,
         catalog: Catalog,
         gpus: Gpus,
-        resume: ResumeCheck,
+        judge: ResumeJudge,
         signals: Signals,
         console: Console,
     ) -> None:
@@ -53,13 +54,13 @@ class DrillWatcher(Watcher):
         self._drill = drill
         self._catalog = catalog
         self._gpus = gpus
-        self._resume = resume
+        self._judge = judge
         self._signals = signals
         self._console = console
         self._after_the_kill = drill.killed is not None
 
     def on_message(self, process: ProbedProcess, message: Message) -> None:
-        if isinstance(message, KeptOriginal):
+        if isinstance(message, KeptOriginal) and message.for_drill:
             self._drill.originals[message.path] = message.kept
 
     def poll(self, now: float) -> None:
@@ -82,7 +83,7 @@ class DrillWatcher(Watcher):
         self._drill.trained_on |= self._after_the_kill
 
     def on_end(self) -> None:
-        self._drill.dropped_optimizer |= self._resume.dropped_optimizer
+        self._drill.resume = self._judge.verdict or self._drill.resume
 
     def _kill_once_saved(self) -> None:
         best = self._catalog.best()

@@ -34,6 +34,9 @@ class NanWatcher(Watcher):
             case messages.NonFinite():
                 self._verdict = self._verdict or message.what
                 self._agreed.setdefault(process, message.at)
+            case messages.NanLeftAlone():
+                step = self._tracker.base_step + process.steps_before + message.step
+                self.context.warn(f"one of the script's runs has gone NaN by step {step:,}; that is left to the script")
             case messages.NanBehindError():
                 self._nan_before_error[process.best_rank] = message
 

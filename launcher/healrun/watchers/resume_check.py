@@ -1,4 +1,4 @@
-"""Watches an attempt begin, to prove that it resumed and to see what it lost on the way."""
+"""Watches an attempt begin, to see which checkpoint it loads, and has that resume judged."""
 
 import math
 import os
@@ -12,24 +12,26 @@ from ..checkpoints.model import File, Origin, SavedCheckpoint, State
 from ..checkpoints.sharing import can_read
 from ..checkpoints.tracker import Tracker
 from ..probe.protocol.files import pattern_of
-from ..probe.protocol.messages import Loaded, Message, OptimizerState, Step
+from ..probe.protocol.messages import Loaded, LoadedAgain, Message, Step
+from ..probe.protocol.note import Note
 from ..ranks.probed_process import ProbedProcess
 from ..ranks.resume_args import GIVE_RESUME_ARG, ResumeArgs
 from ..record.journal import Journal
 from ..system.text import short
+from .resume_judge import ResumeJudge
 from .watcher import AttemptContext, Watcher
 
-INEXACT = "the resume is not exact: "
-DROPPED_OPTIMIZER = "the script did not restore the optimizer's state"
 _SECONDS_BEFORE_ADVICE = 60.0  # of training with no save yet
 
 
 class ResumeCheck(Watcher):
-    """This watcher holds the ranks at their first step until it has seen them load the checkpoint."""
+    """This watcher holds the ranks at their first step until it has seen them load the checkpoint, and resume."""
 
-    def __init__(self, context: AttemptContext, resume: ResumeArgs, tracker: Tracker, journal: Journal) -> None:
+    def __init__(
+        self, context: AttemptContext, resume: ResumeArgs, judge: ResumeJudge, tracker: Tracker, journal: Journal
+    ) -> None:
         super().__init__(context)
-        self.dropped_optimizer = False
+        self._judge = judge
         self._resume = resume
         self._tracker = tracker
         self._catalog = tracker.catalog
@@ -38,6 +40,8 @@ class ResumeCheck(Watcher):
         self._loaders: set[int] = set()  # the processes that loaded it
         self._first_steps: dict[ProbedProcess, Step] = {}
         self._waiting: list[ProbedProcess] = []
+        self._finding: Diagnosis | None = None
+        self._loaded_a_known_file = False  # and not only one that we took for the chosen checkpoint
         self._recorded = False
         self._advised = False
 
@@ -46,54 +50,86 @@ class ResumeCheck(Watcher):
             case Loaded():
                 self._note_load(process, message)
             case Step():
-                if message.number == 1 and not process.steps_before:
-                    self._first_steps[process] = message
-                if message.awaited and self._resume.expected:
-                    self._waiting.append(process)
-                if not process.steps_before:
-                    self._compare_with_the_past(process, message)
+                self._note_step(process, message)
+            case LoadedAgain():
+                summary = f"the script loaded {short(message.path)} again, for another run than the one that saved it"
+                advice = "make the script resume only the run that saved the checkpoint"
+                self._finding = Diagnosis(Cause.BAD_CONFIG, None, summary, facts=Facts(not_resumed=advice))
 
     def poll(self, now: float) -> Diagnosis | None:
         if self._waiting:
             self.probes.drain()  # another rank's load may still be on its way
             if not self._source and self._resume.chosen and self._was_sent_everything(self._waiting[0]):
                 self._resume_from(self._resume.chosen)
-            if not self._source:
+            if not self._source and self._resume.expected:
                 return self._not_resumed(self._waiting[0].rank, "began to train without loading")
-            while self._waiting:
-                self._waiting.pop().reply()
-        if self._first_steps:
+            self._release_waiting()
+        if self._first_steps and not self._finding:
             self._record_resume()
             self._advise(now)
-        return self._find_rank_left_out()
+        return self._finding or self._judge.later_save() or self._find_rank_left_out()
 
     def on_success(self) -> Diagnosis | None:
         """Some scripts print a complaint about their resume option and exit 0."""
         trained_before = any(attempt["step"] for attempt in self._journal.report["attempts"])
-        if self._source or self.probes.steps or not trained_before or self.probes.first_rank:
+        if self.probes.steps:
+            return self._finding or self._judge.later_save()
+        if not trained_before or self.probes.first_rank:
             return None
+        if self._source:
+            return self._judge.no_update(self._source) if self._is_ours else None
         if self._resume.expected:
             return self._not_resumed(None, "exited without training, and without loading")
         facts = Facts(not_resumed="find why the script does nothing when it is started a second time")
         return Diagnosis(Cause.BAD_CONFIG, None, "the script exited without training or loading", facts=facts)
 
     def on_end(self) -> None:
+        self._judge.mark_repeats()
         self._record_resume()
+
+    @property
+    def _is_ours(self) -> bool:
+        return self._source is not None and self._source.origin is Origin.SAVED and self._loaded_a_known_file
+
+    def _note_step(self, process: ProbedProcess, step: Step) -> None:
+        if process.steps_before:  # a later stage of the command, which resumes nothing
+            return process.reply() if step.awaited else None
+        if step.number == 1:
+            self._first_steps[process] = step
+            if self._source and self._source.origin is Origin.LOADED:
+                self._catalog.set_note(self._source, step.note)
+        if step.awaited and not self.context.plan.switches.scout:
+            self._waiting.append(process)
+        if step.number == 2 and process.best_rank == 0:
+            self._finding = self._finding or self._judge.second_update(step.note)
+
+    def _release_waiting(self) -> None:
+        while self._waiting and not self._finding:
+            rank = self._waiting.pop()
+            if rank.best_rank == 0:
+                self._finding = self._judge_first_update(rank)
+            if not self._finding:
+                rank.reply()
+
+    def _judge_first_update(self, rank: ProbedProcess) -> Diagnosis | None:
+        note = self._first_steps[rank].note
+        if not self._source or self._source.origin is Origin.LOADED:
+            self._judge.first_update_from_the_top(note, rank)
+            return None
+        return self._judge.first_update(self._source, note if self._is_ours else Note(), rank)
 
     def _resume_from(self, source: SavedCheckpoint) -> None:
         self._source = source
-        self._tracker.base_step = source.step
+        self._tracker.note_resume(source)
 
     def _record_resume(self) -> None:
         source = self._source
         chosen = self._resume.chosen
-        if not source or self._recorded:
+        if not source or self._recorded or source.flaw:
             return
         self._recorded = True
         if source.sound_files and not source.pretrained:
             self._journal.write("resumed", path=source.path_for(), step=source.step)
-        if source.framework and source.framework.inexact:
-            self.context.warn(INEXACT + source.framework.inexact)
         if chosen and self._resume.expected and source.step < chosen.step:
             self.context.warn(
                 f"the script resumed from step {source.step:,}, "
@@ -107,6 +143,7 @@ class ResumeCheck(Watcher):
         source = self._catalog.checkpoint_with(load.content_id)
         if chosen and load.content_id and any(file.content_id == load.content_id for file in chosen.files):
             source = chosen
+        self._loaded_a_known_file |= source is not None
         if not source and load.path:
             source = self._add_unknown(process.best_rank, load.path, load)
         if not source or (self._resume.expected and source is not chosen and not source.step):
@@ -117,10 +154,10 @@ class ResumeCheck(Watcher):
 
     def _was_sent_everything(self, rank: ProbedProcess) -> bool:
         """On a node where no rank loads, only the optimizer can show a resume: DDP sends the weights round anyway."""
-        saved = self._resume.chosen.optimizer if self._resume.chosen else None
+        saved = self._resume.chosen.note if self._resume.chosen else None
         if not (self.probes.first_rank and saved and rank in self._first_steps):
             return False
-        now = self._first_steps[rank].optimizer
+        now = self._first_steps[rank].note
         known = saved.stateful and now.stateful and None not in (saved.weights, now.weights)
         return bool(known) and _same(saved.weights, now.weights)
 
@@ -141,33 +178,11 @@ class ResumeCheck(Watcher):
         self._catalog.add(loaded, File(path, rank, frozenset(load.kinds), state, None, load.content_id, stamp=stamp))
         return loaded
 
-    def _compare_with_the_past(self, process: ProbedProcess, step: Step) -> None:
-        source = self._source
-        now = step.optimizer
-        rates = self._tracker.learning_rates
-        number = self._tracker.base_step + step.number
-        rate_before = rates.get(number)
-        if now.lr is not None and process.rank in (0, None):
-            self._tracker.note_learning_rate(number, now.lr)
-        if source and source.origin is Origin.LOADED and step.number == 1:
-            self._catalog.note_optimizer(source, now)
-        if not (source and source.origin is Origin.SAVED and step.number <= 2 and process.best_rank == 0):
-            return
-        saved = source.optimizer or OptimizerState()
-        if step.number == 1 and saved.stateful and now.stateful is False:
-            self.dropped_optimizer = True
-            self.context.warn(INEXACT + DROPPED_OPTIMIZER)
-        # What a sharded optimizer holds changes with the moment.
-        if step.number == 1 and not self.probes.facts.sharded and not _same(saved.weights, now.weights):
-            self.context.warn(INEXACT + "the weights differ from those that the script had when it saved")
-        if change := changed_learning_rate(saved.lr, now.lr, rate_before, rates.get(1)):
-            self.context.warn(INEXACT + change)
-
     def _find_rank_left_out(self) -> Diagnosis | None:
         """Ranks that did not load may have been sent the weights. Whether they were shows in a fingerprint."""
         if not (self._resume.expected and self._source) or self.probes.facts.sharded:
             return None
-        weights = {rank: step.optimizer.weights for rank, step in self._first_steps.items()}
+        weights = {rank: step.note.weights for rank, step in self._first_steps.items()}
         loaders = [rank for rank in weights if rank.pid in self._loaders or rank.parent in self._loaders]
         for rank in weights if loaders else ():
             if rank not in loaders and not any(_same(weights[rank], weights[loader]) for loader in loaders):
@@ -201,15 +216,6 @@ class ResumeCheck(Watcher):
                 "no way to resume this script is in sight. Unless it loads its latest checkpoint by itself, "
                 f"a failure will end the job: {GIVE_RESUME_ARG}"
             )
-
-
-def changed_learning_rate(
-    saved: float | None, now: float | None, before: float | None, first: float | None
-) -> str | None:
-    """Say how the rate differs from what it should be. `before` is what this same step had the last time."""
-    if before is None and first is not None and _same(now, first):
-        before = saved  # it is back at its very first value, and that is not where it was
-    return None if _same(now, before) else f"the learning rate is {now:g}, where it was {before:g} before the restart"
 
 
 def _same(one: float | None, other: float | None) -> bool:

@@ -4,7 +4,7 @@ from ..model.causes import Advice, Cause
 from ..model.evidence import Diagnosis
 from ..model.history import History
 from ..model.plan import Plan
-from ..model.policy import Ladder, cures, plain_resume
+from ..model.policy import Ladder, cures, own_exit_code, plain_resume
 
 REMEDIES = ()
 ADVICE = {
@@ -29,4 +29,6 @@ ADVICE = {
 
 @cures(*ADVICE)
 def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
+    if diagnosis.known.deliberate and diagnosis.cause == Cause.UNKNOWN:
+        return [own_exit_code()]
     return plain_resume(diagnosis, history, ADVICE[diagnosis.cause].fix)

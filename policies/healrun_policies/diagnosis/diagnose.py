@@ -85,7 +85,8 @@ def _explain(exit: Exit, evidence: Evidence) -> Diagnosis:
     if printed := output_tail.final_traceback(exit.output):
         return _explain_error(exit, printed, evidence)
     tail = "\n".join(output_tail.lines_of(exit.output)[-10:])
-    return Diagnosis(Cause.UNKNOWN, exit.rank, f"rank {exit.rank} exited with code {exit.code}", tail)
+    summary = f"rank {exit.rank} exited with code {exit.code}"
+    return Diagnosis(Cause.UNKNOWN, exit.rank, summary, tail, facts=Facts(deliberate=True))
 
 
 def _explain_signal(exit: Exit, sent: signal.Signals) -> Diagnosis:

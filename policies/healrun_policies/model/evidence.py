@@ -93,6 +93,11 @@ class Evidence:
     spare_bytes: int = 0  # disk space that healrun holds for checkpoints other than the best
     finding: "Diagnosis | None" = None  # a watcher's reason for ending the attempt
 
+    @property
+    def ended_after_a_save(self) -> bool:
+        """Tell whether no step was made since the best checkpoint, so that a resume begins past where it ended."""
+        return self.trained and bool(self.checkpoints) and self.checkpoints[0].step >= self.step
+
 
 @dataclass(frozen=True)
 class Diagnosis:

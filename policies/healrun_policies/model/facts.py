@@ -37,7 +37,9 @@ class Facts(TypedView):
     stopped: bool = False  # a signal has ended the job
     misgraded: str = ""  # how the last remedy failed to take effect as graded
     not_resumed: str = ""  # the advice, if the script did not resume
+    passed_over: str = ""  # the advice, if the checkpoint has been ruled out, and an earlier one may do
     # How a process ended.
+    deliberate: bool = False  # the script chose its exit code
     sigkill: bool = False  # it was SIGKILL that ended the rank, or one of its loader workers
     usage_error: bool = False  # argparse rejected the arguments
     lost_peer: bool = False
@@ -68,6 +70,7 @@ class Facts(TypedView):
     # A file that the script failed to load.
     loading: str = ""  # its path
     loading_own: bool = False  # this job wrote it
+    loading_given: bool = False  # the command names it
     flaw: str = ""
     replaceable: bool = False
     # NaN.
@@ -107,7 +110,13 @@ class ScriptFacts(TypedView):
     reentrant_checkpointing: bool = False
     cudnn_benchmark: bool = False
     finds_its_checkpoint: bool = False
+    trains: bool = False  # it has made an optimizer
+    writes_results: str = ""  # a file that it wrote to before any training, as batch inference does
     resumes_by: str = ""  # the adapter whose framework owns the loop
+
+
+# The best checkpoint is ruled out: for leading to NaN, or only passed over. Or all of the last attempt's are.
+RollBack = Literal["checkpoint", "pass_over", "attempt"]
 
 
 class Overrides(TypedView):
@@ -124,7 +133,7 @@ class Overrides(TypedView):
     batch_cap: int | None = None
     expect: Mapping[str, Any] | None = None  # the ScriptFacts that the probe should then see
     # Checkpoints.
-    roll_back: Literal["checkpoint", "attempt"] | None = None
+    roll_back: RollBack | None = None
     spares: int | None = None  # how many good checkpoints keep their backups
     trust_own_checkpoints: bool = False
     # DDP and collectives.

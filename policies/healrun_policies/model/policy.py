@@ -42,6 +42,11 @@ def resume(wait: float = 0.0) -> Remedy:
     return Remedy("resume", Grade.EXACT, "carry on from the last good checkpoint", wait=wait, lasting=False)
 
 
+def own_exit_code() -> Stop:
+    reason = "the script chose to exit with that code, which is its result"
+    return Stop(reason, "to restart on any exit code, as torchrun does, give --max-restarts N")
+
+
 def undo(name: str) -> Remedy:
     return Remedy(f"undo_{name}", Grade.EXACT, f"{name} did not help", undoes=name, lasting=False)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ..model.causes import Cause
 from ..model.evidence import Diagnosis
 from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
@@ -53,6 +54,8 @@ def decide(
     diagnosis: Diagnosis, plan: Plan, history: History, policies: Mapping[str, Policy], limits: Limits
 ) -> Decision:
     decision = _climb(diagnosis, plan, history, policies, limits)
+    if decision.stop and _restart_is_asked_for(diagnosis, history, limits):
+        decision = Decision((resume(),), warnings=decision.warnings)
     if decision.stop:
         return decision
     if spent := limits.spent(history):
@@ -62,8 +65,26 @@ def decide(
     start = resume() if diagnosis.evidence.checkpoints else RESTART
     if why := limits.forbid([start]):
         return Decision(stop=Stop(why), warnings=decision.warnings)
+    if start is RESTART and limits.max_restarts is None and (stop := _would_double_results(diagnosis)):
+        return Decision(stop=stop, warnings=decision.warnings)
     wait = max(remedy.wait for remedy in decision.remedies)
     return replace(decision, remedies=(*cure, replace(start, wait=wait)))
+
+
+def _restart_is_asked_for(diagnosis: Diagnosis, history: History, limits: Limits) -> bool:
+    """--max-restarts restarts on any exit code, as under torchrun; but never so as to skip an error."""
+    if limits.max_restarts is None or limits.spent(history) or diagnosis.cause not in (Cause.USER_ERROR, Cause.UNKNOWN):
+        return False
+    return diagnosis.known.deliberate or not diagnosis.evidence.ended_after_a_save
+
+
+def _would_double_results(diagnosis: Diagnosis) -> Stop | None:
+    script = diagnosis.evidence.script.known
+    at_the_start = diagnosis.cause in (Cause.PORT_IN_USE, Cause.RENDEZVOUS)
+    if script.trains or diagnosis.evidence.step or at_the_start or not script.writes_results:
+        return None
+    reason = f"it has never trained, and a start from zero could write its output again, as in {script.writes_results}"
+    return Stop(reason, "if the script is safe to run twice, give --max-restarts N")
 
 
 def _climb(

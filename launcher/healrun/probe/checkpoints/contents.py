@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -11,12 +12,35 @@ from typing import Any
 
 from ..protocol.files import holds_state
 from ..runtime.guard import raised_by_signal_handler
-from ..training import optimizers, weights
+from ..training import optimizers, runs, steps, weights
 
 _WEIGHT = re.compile(r"(^|[._])(weight|bias|running_mean|running_var)(_\w+)?$")
 _MODEL = re.compile(r"(^|_)(model|module|net|network|state_dict|params|generator|discriminator|ema)(_|$)")
+_GRADIENTS = re.compile(r"(^|_)grad(ient)?s?(_|$)")
+_PLACE = re.compile(r"(^|_)(step|epoch|iter|iteration)s?(_|$)")
 _DEEPEST = 4
+_MOST_VISITS = 200_000  # a file of results may hold millions of values
 _LONGEST_LIST = 32  # a list of optimizers is short; a list of predictions is not worth walking
+_MANY_WEIGHTS = 2000
+
+_of_a_large_model: dict[int, set[int]] = {}  # by step. It may be saved as thousands of files
+
+
+def _trained_addresses() -> set[int]:
+    step = steps.position()
+    addresses = _of_a_large_model.get(step) or set(map(weights.address, optimizers.trained_weights())) - {0}
+    _of_a_large_model.clear()
+    if step and len(addresses) > _MANY_WEIGHTS:
+        _of_a_large_model[step] = addresses
+    return addresses
+
+
+def _arrays_in(archive: Mapping[str, Any]) -> dict[str, Any]:
+    arrays = {}
+    for name in archive:
+        with contextlib.suppress(ValueError):  # it holds objects, which the script has not let be unpickled
+            arrays[name] = archive[name]
+    return arrays
 
 
 class Contents:
@@ -24,18 +48,35 @@ class Contents:
 
     def __init__(self, saved: Any, path: str | None = None) -> None:
         self._torch = sys.modules["torch"]
-        self._trained = set(map(weights.address, optimizers.trained_weights())) - {0}
+        self._trained = _trained_addresses()
         self._tensors: list[tuple[str, Any]] = []
         self.kinds: set[str] = set()
+        self._has_place = False
+        self._visits = 0
         self._walk(saved, "", 0)
+        if self._has_place and "weights" in self.kinds:
+            self.kinds.add("place")
         # A pointer called "latest" is text. What torch.save writes under that name, with no weights, is results.
         if not self.kinds and path and holds_state(path) and not os.path.basename(path).startswith("latest"):
             self.kinds.add("extra")
+
+    @property
+    def tensors(self) -> list[Any]:
+        return [tensor for _, tensor in self._tensors]
+
+    def is_a_dump(self) -> bool:
+        """Tell whether it only looks like the model. With NaN in it, it cannot be a copy of weights that are sound."""
+        is_live = any(weights.address(tensor) in self._trained for tensor in self.tensors)
+        trained = runs.current_weights()
+        return "optimizer" not in self.kinds and not is_live and bool(trained) and not weights.with_nan(trained)
 
     def first_nan(self) -> str | None:
         return next((name for name, tensor in self._tensors if weights.has_nan(tensor)), None)
 
     def _walk(self, value: Any, name: str, depth: int) -> None:
+        self._visits += 1
+        if self._visits > _MOST_VISITS:
+            return
         try:
             self._look_into(value, name, depth)
         except Exception as error:
@@ -52,9 +93,13 @@ class Contents:
         elif isinstance(value, torch.Tensor):
             if isinstance(value, torch.nn.Parameter) or weights.address(value) in self._trained:
                 self._add("weights", [(name, value)])
-        elif depth > _DEEPEST:
+        elif type(value) is int:
+            self._has_place |= bool(_PLACE.search(name.lower()))
+        elif depth > _DEEPEST or _GRADIENTS.search(name.lower()):
             return
         elif isinstance(value, Mapping):
+            if type(value).__name__ == "NpzFile":  # it reads an array each time that it is asked for it
+                value = _arrays_in(value)
             if "param_groups" in value and isinstance(value.get("state"), Mapping):
                 self._add_optimizer(value["state"])
                 return
@@ -70,7 +115,8 @@ class Contents:
 
     def _weights_in(self, mapping: Mapping[Any, Any], name: str) -> list[tuple[str, Any]]:
         """Where weights can be told from other buffers, only they count: a buffer may hold NaN on purpose."""
-        tensors = [(str(key), item) for key, item in mapping.items() if isinstance(item, self._torch.Tensor)]
+        items = ((str(key), self._as_tensor(item)) for key, item in islice(mapping.items(), _MOST_VISITS))
+        tensors = [(key, item) for key, item in items if item is not None]
         found = [
             (key, tensor)
             for key, tensor in tensors
@@ -78,6 +124,14 @@ class Contents:
         ]
         is_state_dict = hasattr(mapping, "_metadata") or _MODEL.search(name.lower())
         return found or (tensors if is_state_dict else [])
+
+    def _as_tensor(self, item: Any) -> Any:
+        if isinstance(item, self._torch.Tensor):
+            return item
+        is_array = type(item) is getattr(sys.modules.get("numpy"), "ndarray", None)
+        if is_array and item.dtype.str in ("<f2", "<f4", "<f8") and item.flags.writeable and item.flags.forc:
+            return self._torch.from_numpy(item)
+        return None
 
     def _add_optimizer(self, state: Mapping[Any, Any]) -> None:
         self.kinds.add("optimizer")

@@ -10,11 +10,12 @@ import itertools
 import os
 import posix
 import sys
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 from ..protocol.files import BACKUP_SUFFIX, HIDDEN, folders_above
 from ..protocol.messages import Moved
 from ..runtime import channel
+from ..runtime.hooks import Builtin
 from . import own_work
 
 _NAMES = (HIDDEN, os.fsencode(HIDDEN))
@@ -26,7 +27,7 @@ def install() -> None:
     users = [getattr(sys.modules.get(module), name, None) for module, name in _EARLY_USERS]
     for name, around in (("listdir", _listdir), ("scandir", _scandir)):
         real = getattr(os, name)
-        listing = _Builtin(real, around)
+        listing = Builtin(real, around, "os")
         os.supports_fd.add(listing)
         for owner in (os, posix, *users):
             if getattr(owner, name, None) is real:
@@ -58,28 +59,11 @@ def _merge(source: str, target: str) -> None:
         os.rename(source, next(name for name in names if not os.path.lexists(name)))
 
 
-class _Builtin:
-    """This stands in for a built-in function. A Python function would turn into a method in old pathlib."""
-
-    def __init__(self, real: Any, around: Callable[[Any, Any], Any]) -> None:
-        self.__wrapped__ = real
-        self._around = around
-        self.__name__ = real.__name__
-        self.__qualname__ = real.__name__
-        self.__module__ = "os"
-
-    def __call__(self, path: Any = None) -> Any:
-        return self._around(self.__wrapped__, path)
-
-    def __reduce__(self) -> str:
-        return str(self.__name__)
-
-
-def _listdir(real: Any, path: Any) -> Any:
+def _listdir(real: Any, path: Any = None) -> Any:
     return [name for name in real(path) if name not in _NAMES]
 
 
-def _scandir(real: Any, path: Any) -> Any:
+def _scandir(real: Any, path: Any = None) -> Any:
     return _Entries(real(path))  # our folder may be made while the script goes through them
 
 

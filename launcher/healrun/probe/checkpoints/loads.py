@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 from typing import Any, Callable
 
 from ..protocol.facts import ErrorFacts
 from ..protocol.files import content_id_at, content_id_in, path_of
-from ..protocol.messages import Loaded
-from ..runtime import channel, events, ranks
+from ..protocol.messages import Loaded, LoadedAgain
+from ..runtime import channel, events, frames, ranks
 from ..runtime.guard import guarded, protective
 from ..runtime.hooks import on_audit, on_import, patch
 from ..runtime.plan import PLAN
 from ..runtime.source import users_files
-from ..training import steps
+from ..training import notes, steps
 from . import backups
 from .contents import Contents
 
@@ -28,6 +30,7 @@ class _State:
 
     def __init__(self) -> None:
         self.loads = 0
+        self.sites: dict[str, set[str]] = {}  # for each file that was loaded before training, the lines that did it
         self.last_opened: Any = None  # the file that a buffer was most likely read from
 
 
@@ -39,6 +42,10 @@ def install() -> None:
     on_audit("open", _opening)
     events.error_details.subscribe(_name_failed_file)
     events.first_step.subscribe(_look_for_loading_code)
+
+
+def was_loaded(path: str) -> bool:
+    return path in _state.sites
 
 
 def _load(real: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,31 +82,48 @@ def _identify(source: Any, opened: Any) -> tuple[str | None, str | None]:
     return (path if content_id and content_id_at(path) == content_id else None), content_id
 
 
-def _is_checkpoint(path: str | None) -> bool:
+def has_checkpoints() -> bool:
     """A library may load constants of its own as it is imported, which must not stop a standby."""
-    return PLAN.is_ready and path in PLAN.late["checkpoint_files"]
+    return PLAN.is_ready and bool(PLAN.late["checkpoint_files"])
+
+
+def is_checkpoint(path: str | None) -> bool:
+    return has_checkpoints() and path in PLAN.late["checkpoint_files"]
 
 
 @guarded
 def _is_own(source: Any, opened: Any) -> bool:
     """Tell whether this job wrote it. Unpickling runs code, so both the place and the content must agree."""
     path, content_id = _identify(source, opened)
-    return _is_checkpoint(path) and content_id in PLAN.late["own_content_ids"]
+    return is_checkpoint(path) and content_id in PLAN.late["own_content_ids"]
 
 
 @protective
 def _report(loaded: Any, source: Any, opened: Any) -> None:
     _state.loads += 1
-    if ranks.in_loader_worker() or steps.trained():
+    if ranks.in_loader_worker():
         return
-    if _state.loads > _MOST_LOADS_INSPECTED and not _is_checkpoint(path_of(source)):
+    if steps.trained():
+        return _note_later_load(path_of(source))
+    if _state.loads > _MOST_LOADS_INSPECTED and not is_checkpoint(path_of(source)):
         return
     path, content_id = _identify(source, opened)
-    kinds = Contents(loaded, path).kinds
-    if kinds:
-        if path:
-            backups.watch(path)
-        channel.send(Loaded(path=path, content_id=content_id, kinds=sorted(kinds)))
+    contents = Contents(loaded, path)
+    if not contents.kinds:
+        return
+    if path:
+        backups.watch(path)
+        _state.sites.setdefault(path, set()).add(frames.site(frames.running()))
+    channel.send(Loaded(path=path, content_id=content_id, kinds=sorted(contents.kinds)))
+    if PLAN.is_ready and PLAN.late["resuming"] and ranks.rank() == 0:
+        notes.note_loaded(contents.tensors)
+
+
+def _note_later_load(path: str | None) -> None:
+    """A script of several runs may give its one resume option to each of them."""
+    was_given = PLAN.late["told_to_resume"] and is_checkpoint(path)
+    if path and was_given and frames.site(frames.running()) in _state.sites.get(path, ()):
+        channel.send(LoadedAgain(path))
 
 
 def _look_for_loading_code() -> None:
@@ -117,7 +141,8 @@ def _look_for_loading_code() -> None:
 @guarded
 def _note_failure(error: Exception, source: Any, opened: Any) -> None:
     if not ranks.in_loader_worker() and (path := _identify(source, opened)[0]):
-        vars(error)[_FACTS] = ErrorFacts(loading=path, loading_own=bool(_is_own(source, opened)))
+        given = any(os.path.basename(path) in word for word in sys.argv[1:])
+        vars(error)[_FACTS] = ErrorFacts(loading=path, loading_own=bool(_is_own(source, opened)), loading_given=given)
 
 
 def _name_failed_file(chain: list[BaseException], facts: ErrorFacts) -> None:

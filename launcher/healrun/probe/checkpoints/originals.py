@@ -1,34 +1,36 @@
-"""During `healrun drill`, preserves each file from before the drill that the script overwrites or removes."""
+"""Keeps a file from before this attempt when the script is about to overwrite or remove it, whatever its format.
+
+These are the files that earlier attempts, or an unfinished job, left behind. In a drill they are also all older ones.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import re
 import shutil
 import stat
+import zlib
 from typing import Any
 
+from ..protocol.files import PRIVATE, hidden_folder
 from ..protocol.messages import KeptOriginal, Unprotected
 from ..runtime import channel, events
 from ..runtime.hooks import on_audit
 from ..runtime.plan import PLAN
-from . import backups
+from ..training import outputs
+from . import backups, loads, own_work
 
-_NOT_WORTH_KEEPING = re.compile(r"^/(dev|proc|sys)/|/(__pycache__|\.cache|\.healrun)/|\.lock$")
 _DRILL = PLAN.at_import["drill"]
-
-_busy: list[str] = []  # our own operations raise audit events too
 
 
 def install() -> None:
-    if _DRILL:
-        events.before_overwrite.subscribe(_overwriting, keep_on=True)
-        on_audit("os.remove", _removing, keep_on=True)
-        on_audit("os.rename", _renaming, keep_on=True)
+    events.before_overwrite.subscribe(_overwriting, keep_on=True)
+    on_audit("os.remove", _removing, keep_on=True)
+    on_audit("os.rename", _renaming, keep_on=True)
 
 
 def _overwriting(path: str) -> None:
-    _keep(path, in_place=True)
+    _keep(path, replaced=True, in_place=True)
 
 
 def _removing(path: Any, folder: int = -1) -> None:
@@ -36,43 +38,64 @@ def _removing(path: Any, folder: int = -1) -> None:
 
 
 def _renaming(source: Any, target: Any, source_folder: int = -1, target_folder: int = -1) -> None:
-    _keep(backups.entry_of(target, target_folder))
-    source = backups.entry_of(source, source_folder)
-    _keep(source)  # it may be on its way to the last place of a rotation
-    for folder, _, names in os.walk(source) if not _busy else ():
-        for name in names:
-            _keep(os.path.join(folder, name))
+    _keep(backups.entry_of(target, target_folder), replaced=True)
+    if _DRILL and not own_work.under_way():  # which also has to undo the rename
+        source = backups.entry_of(source, source_folder)
+        for path in [source, *(os.path.join(folder, name) for folder, _, names in os.walk(source) for name in names)]:
+            _keep(path)
 
 
-def _keep(path: str, in_place: bool = False) -> None:
-    if _busy or not _DRILL or _NOT_WORTH_KEEPING.search(path):
+def _keep(path: str, replaced: bool = False, in_place: bool = False) -> None:
+    if own_work.under_way() or not PLAN.is_ready or outputs.is_scratch(path) or path.endswith(".lock"):
         return
-    _busy.append(path)
     try:
         status = os.lstat(path)
+        for_drill = _DRILL is not None and status.st_mtime < _DRILL["began"]
         # Not beside the file, since the script may be about to remove that whole folder.
-        kept = _DRILL["folder"] + path
-        if stat.S_ISDIR(status.st_mode) or status.st_mtime >= _DRILL["began"] or os.path.lexists(kept):
-            return
-        os.makedirs(os.path.dirname(kept), exist_ok=True)
-        _copy(path, kept, in_place)
-        channel.send(KeptOriginal(path=path, kept=kept))
+        kept = _DRILL["folder"] + path if _DRILL and for_drill else _place_for(path, status, replaced)
+        if kept and not stat.S_ISDIR(status.st_mode) and not os.path.lexists(kept):
+            with own_work.doing():
+                os.makedirs(os.path.dirname(kept), exist_ok=True)
+                _copy(path, kept, in_place)
+            channel.send(KeptOriginal(path=path, kept=kept, for_drill=for_drill))
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:
         channel.send(Unprotected(path=path, error=error.strerror))
-        os._exit(1)  # the drill ends rather than lose the user's file
-    finally:
-        _busy.pop()
+        if _DRILL or not PLAN.late["resuming"]:
+            os._exit(1)  # the job ends rather than lose the user's file
+
+
+def _place_for(path: str, status: os.stat_result, replaced: bool) -> str | None:
+    """Return where a file is to be kept, or None if it was not left behind, or is not worth keeping."""
+    left = PLAN.late["left_behind"]
+    if not (left["since"] <= status.st_mtime < left["until"] and stat.S_ISREG(status.st_mode)):
+        return None
+    name = os.path.basename(path)
+    # A resumed script goes on to replace what it has loaded, and to rotate old checkpoints away.
+    in_due_course = PLAN.late["resuming"] and "best" not in name.lower()
+    if not status.st_size or (in_due_course and (not replaced or loads.was_loaded(path))):
+        return None
+    folder = left["folder"]
+    if not os.access(folder, os.W_OK) or os.stat(folder).st_dev != status.st_dev:
+        folder = hidden_folder(path, PLAN.at_import["job"])
+        os.makedirs(folder, PRIVATE, exist_ok=True)
+    # Each version of a file has a place, but of those replaced in due course only the first, or they would pile up.
+    version = "" if in_due_course else status.st_mtime_ns
+    key = f"{zlib.crc32(os.fsencode(f'{path}{version}')):08x}"
+    return os.path.join(folder, "set-aside", key, name)
 
 
 def _copy(path: str, kept: str, in_place: bool) -> None:
     """Link the file; or copy it if it will be overwritten in place, since a link would change with it."""
-    try:
+    with contextlib.suppress(OSError):
         if not in_place:
             return os.link(path, kept, follow_symlinks=False)
-    except OSError:
-        pass
     partial = f"{kept}.{os.getpid()}"
-    shutil.copy2(path, partial, follow_symlinks=False)
-    os.replace(partial, kept)
+    try:
+        shutil.copy2(path, partial, follow_symlinks=False)
+        if not os.path.lexists(kept):  # else another rank was first, and may have begun to overwrite what we read
+            os.replace(partial, kept)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)

@@ -16,11 +16,12 @@ from ..protocol.messages import Saved, Saving, Unprotected
 from ..runtime import channel, events, ranks
 from ..runtime.compiler import compiling
 from ..runtime.guard import protective
-from ..runtime.hooks import on_import, patch
-from ..training import optimizers, steps
-from . import backups, buffers, sidecars
+from ..runtime.hooks import on_audit, on_import, patch
+from ..training import notes, steps
+from . import backups, buffers, own_work, sidecars
 from .contents import Contents
 
+_MOST_NOTES = 16  # in one step, however many files its save has
 _MOST_IN_DOUBT = 128  # files of a step that may be no part of a checkpoint. More are a cache or a dump of results
 
 
@@ -54,8 +55,9 @@ class Save:
         self.handle: int | None = None  # the descriptor that was saved to, if it is likely to be closed next
         background = buffers.in_background()
         self.step: int = step or (_background_step(path) if background and path else steps.position())
-        optimizer = None if background else optimizers.state_of(optimizers.lead())
-        self._message = Saving(self.number, path, self.step, sorted(kinds), nan, background, optimizer)
+        note = None if background or _state.files_in_step > _MOST_NOTES else notes.at_save()
+        self._message = Saving(self.number, path, self.step, sorted(kinds), nan, background, note)
+        steps.describe_next_steps()
         self.begin(path)
 
     def begin(self, path: str | None) -> None:
@@ -71,7 +73,6 @@ class Save:
             # A buffer that went to the system's temporary folder is about to be moved to its real place.
             in_transit = self.content_id and os.path.dirname(self.path) == _temporary_folder()
             backup = None if self.nan or in_transit else backups.keep(self.path, handle=self.handle)
-            steps.describe_next_steps()
             sidecars.saved(self.path, self.step)
         channel.send(Saved(number=self.number, content_id=content_id, backup=backup))
         if self.nan:
@@ -84,6 +85,7 @@ def install() -> None:
     events.before_backward.subscribe(_copy_those_left_open, keep_on=True)
     events.before_backward.subscribe(settle, keep_on=True)
     events.before_file_change.subscribe(settle, keep_on=True)
+    on_audit("open", _opening, keep_on=True)
     atexit.register(settle)
     os.register_at_fork(after_in_child=_state.waiting.clear)
     os.register_at_fork(after_in_child=_state.left_open.clear)
@@ -94,8 +96,8 @@ def _save(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     return watched(lambda: real(*args, **kwargs), given.get("obj"), given.get("f"))
 
 
-def watched(write: Callable[[], Any], saved: Any, target: Any) -> Any:
-    """Call `write`, which saves an object to a path or a file."""
+def watched(write: Callable[[], Any], saved: Any, target: Any, until_closed: bool = False) -> Any:
+    """Call `write`, which saves an object to a path or a file. `until_closed` says that more may follow in the file."""
     by_name = isinstance(target, (str, os.PathLike))
     save = None
     if not compiling() and (by_name or not _state.muted) and not ranks.in_loader_worker():
@@ -112,7 +114,7 @@ def watched(write: Callable[[], Any], saved: Any, target: Any) -> Any:
         if by_name and not complete:
             backups.overwrite_failed(target)
         if save:
-            _end(save, target, complete)
+            _end(save, target, complete, until_closed)
 
 
 @contextlib.contextmanager
@@ -135,7 +137,10 @@ def _begin(saved: Any, target: Any) -> Save | None:
         return None
     if not _count_within_limit(path, contents.kinds):
         return None
-    return Save(path, contents.kinds, _first_nan(contents))
+    nan = _first_nan(contents)
+    if nan and not (path and backups.watches(path)) and contents.is_a_dump():
+        return None
+    return Save(path, contents.kinds, nan)
 
 
 @protective
@@ -181,10 +186,10 @@ def _background_step(path: str) -> int:
 
 
 @protective
-def _end(save: Save, target: Any, complete: bool) -> None:
+def _end(save: Save, target: Any, complete: bool, until_closed: bool) -> None:
     file = getattr(target, "file", target)  # tempfile wraps its files
-    direct = isinstance(file, (str, os.PathLike, io.FileIO, io.BufferedWriter, io.BufferedRandom))
-    if complete and save.path and not direct:
+    direct = isinstance(file, (io.FileIO, io.BufferedWriter, io.BufferedRandom)) and not until_closed
+    if complete and save.path and not (direct or isinstance(file, (str, os.PathLike))):
         save.stream = target
         _state.waiting.append(save)
         return
@@ -207,13 +212,22 @@ def _copy_those_left_open() -> None:
             backups.before_change(file.fileno(), replaced=False)
 
 
-@protective
-def settle() -> None:
-    """Report the saves that have reached a file since: through a buffer, or a stream now closed."""
+def _opening(*_: Any) -> None:
+    if _state.waiting and not own_work.under_way():
+        _end_those_closed()
+
+
+def _end_those_closed() -> None:
     for save in list(_state.waiting):
         if getattr(save.stream, "closed", True) and save in _state.waiting:
             _state.waiting.remove(save)
             save.end(complete=True)
+
+
+@protective
+def settle() -> None:
+    """Report the saves that have reached a file since: through a buffer, or a stream now closed."""
+    _end_those_closed()
     for save, path in buffers.arrivals():
         save.begin(path)
         save.end(complete=True)

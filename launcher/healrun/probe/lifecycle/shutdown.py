@@ -1,7 +1,8 @@
-"""Lets gloo's threads come to rest before Python shuts down.
+"""Keeps a crash in Python's shutdown from making a finished job count as failed.
 
-Such a thread drops a collective's tensors after the script has gone on, and needs the GIL for that. Once the shutdown
-has begun, asking for the GIL aborts the process, and a finished job would count as failed.
+The supervisor is told once the script has finished. And one cause is avoided: a thread of gloo's drops a collective's
+tensors after the script has gone on, and needs the GIL for that. Once the shutdown has begun, asking for the GIL aborts
+the process, so these threads get time to come to rest.
 """
 
 from __future__ import annotations
@@ -9,8 +10,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import time
+from types import FrameType
 
+from ..protocol.messages import Finished
+from ..runtime import channel, errors, events
 from ..runtime.guard import guarded
 
 _NAME = "pt_gloo_runloop"  # old torch does not name its threads, and they are not waited for
@@ -21,10 +26,35 @@ _SECONDS_A_LOOK = 0.002
 _sleep = time.sleep
 _now = time.monotonic
 
+_outermost: list[FrameType] = []  # of the main thread
+
 
 def install() -> None:
     # Registered this early, it runs after the script's own exit handlers, which may hold a last collective.
+    atexit.register(_report_finish)
     atexit.register(_wait_for_gloo)
+    events.became_rank.subscribe(_note_outermost_frame)
+
+
+def _note_outermost_frame() -> None:
+    import threading
+
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame and frame.f_back:
+        frame = frame.f_back
+    _outermost[:] = [frame] if frame else []
+
+
+@guarded
+def _report_finish() -> None:
+    """Python does not tell its exit code. But it is 0 if the outermost frame has returned, and not raised."""
+    import opcode
+
+    if _outermost:
+        frame = _outermost.pop()  # it must not keep the script's objects from being closed
+        returned = opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+        if returned or errors.exited_with_0():
+            channel.send(Finished())
 
 
 @guarded

@@ -19,7 +19,9 @@ ScriptFact = Literal[
     "reentrant_checkpointing",
     "resumes_by",
     "sharded",
+    "trains",
     "workers",
+    "writes_results",
 ]
 KEPT = "keep:"  # begins the name of a fact that the probe gets back in the next attempt
 
@@ -28,9 +30,11 @@ class ErrorFacts(TypedDict, total=False):
     """These are the things that the hooks may know about an exception."""
 
     usage_error: bool
+    deliberate: bool
     store_port: int
     loading: str
     loading_own: bool
+    loading_given: bool
     unused_parameters: list[str]
     blocks: int
     fixed_bytes: int

@@ -8,6 +8,8 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple, Union
 
+from .note import Note
+
 LARGEST_MESSAGE = 128 * 1024
 
 Count = int
@@ -25,14 +27,6 @@ class ScriptOption(NamedTuple):
     choices: tuple[str, ...]
     help: str
     program: str
-
-
-class OptimizerState(NamedTuple):
-    """This is enough of the optimizer's state to show whether a resume brought it back. None is unknown."""
-
-    lr: float | None = None
-    stateful: bool | None = None  # it holds momentum or the like
-    weights: float | None = None  # a fingerprint
 
 
 class ErrorReport(NamedTuple):
@@ -157,7 +151,7 @@ class Step(NamedTuple):
     at: float
     number: Count
     awaited: bool  # the rank waits for a reply before it goes on
-    optimizer: OptimizerState
+    note: Note
 
 
 class Fingerprint(NamedTuple):
@@ -192,7 +186,7 @@ class Saving(NamedTuple):
     kinds: list[str]  # of "weights", "optimizer" and "extra"
     nan: str | None  # the name of a tensor that holds NaN
     background: bool  # training goes on meanwhile
-    optimizer: OptimizerState | None
+    note: Note | None
 
 
 class Saved(NamedTuple):
@@ -254,11 +248,18 @@ class Loaded(NamedTuple):
     kinds: list[str]
 
 
+class LoadedAgain(NamedTuple):
+    """The lines that loaded the checkpoint to resume from have loaded it once more, for another run."""
+
+    path: FileName
+
+
 class KeptOriginal(NamedTuple):
-    """In a drill, a file from before it has been put in safety."""
+    """A file from before this attempt has been put in safety, as the script was about to replace or remove it."""
 
     path: FileName
     kept: FileName
+    for_drill: bool  # it is from before the drill, and is to be put back
 
 
 class Unprotected(NamedTuple):
@@ -314,11 +315,21 @@ class NonFinite(NamedTuple):
     what: str
 
 
+class NanLeftAlone(NamedTuple):
+    """One run of several has gone NaN, which is taken for its result."""
+
+    step: Count
+
+
 class NanBehindError(NamedTuple):
     """The error that has just been reported came after NaN."""
 
     what: str
     in_weights: bool  # so it began in an earlier step, and perhaps on another rank
+
+
+class Finished(NamedTuple):
+    """The script has come to a good end, and its exit handlers have run. Only Python's own shutdown is left."""
 
 
 class HookFault(NamedTuple):
@@ -334,8 +345,8 @@ Message = Union[
     Hello, IsRank, IsLauncher, IsWorker, CountersFile, StackFile, Threads, Device,
     Options, Fact, ReadSources, Wrote, MadeFolder, TemporaryFolder, Imports, ImportsEnd,
     Step, Fingerprint, Description,
-    Saving, Saved, FrameworkSave, Sidecar, BackedUp, Moved, Copied, Loaded, KeptOriginal, Unprotected,
-    Raised, LostBatch, ChildExit, BadLoss, WeightsSound, NonFinite, NanBehindError, HookFault,
+    Saving, Saved, FrameworkSave, Sidecar, BackedUp, Moved, Copied, Loaded, LoadedAgain, KeptOriginal, Unprotected,
+    Raised, LostBatch, ChildExit, BadLoss, WeightsSound, NonFinite, NanLeftAlone, NanBehindError, Finished, HookFault,
 ]
 # fmt: on
 

@@ -21,6 +21,14 @@ class DrillPlan(TypedDict):
     folder: str
 
 
+class LeftBehind(TypedDict):
+    """This tells the probe which files are from earlier attempts, by their times, and where to keep them."""
+
+    since: float
+    until: float
+    folder: str
+
+
 class AdapterResume(TypedDict):
     """This tells an adapter to resume its framework from a checkpoint."""
 
@@ -60,6 +68,8 @@ class Late(TypedDict):
     options: Mapping[str, Mapping[str, str]]  # by program, and then by dest
     kept_facts: Mapping[str, str]  # those of the attempts before whose names begin with "keep:"
     resuming: bool
+    told_to_resume: bool  # by an option, and not left to find its checkpoint
+    left_behind: LeftBehind
     base_step: int
     checkpoint_files: Sequence[str]
     own_content_ids: Sequence[str]  # of the files that this job has saved

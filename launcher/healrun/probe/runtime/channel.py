@@ -64,6 +64,13 @@ def kept(name: str) -> str | None:
     return PLAN.late["kept_facts"].get(KEPT + name)
 
 
+def kept_under(start: str) -> dict[str, str]:
+    """Return the kept values whose names begin so, by the rest of their names."""
+    start = KEPT + start
+    facts = PLAN.late["kept_facts"] if PLAN.is_ready else {}
+    return {name[len(start) :]: value for name, value in facts.items() if name.startswith(start)}
+
+
 def await_reply(seconds: float) -> None:
     with contextlib.suppress(OSError):
         poller = select.poll()

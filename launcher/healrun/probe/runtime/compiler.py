@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from . import hooks
 from .guard import guarded
-from .hooks import on_import
+from .hooks import on_import, patch
 
 
 class _State:
@@ -16,6 +16,7 @@ class _State:
 
     def __init__(self) -> None:
         self.is_tracing: Callable[[], bool] = bool
+        self.is_in_use = False
         self.wrappers: list[CodeType] = [hooks.patch_code()]
 
 
@@ -23,6 +24,7 @@ _state = _State()
 
 
 def install() -> None:
+    on_import("torch", _patch_compile)
     on_import("torch.compiler", _learn_to_tell_tracing)
     on_import("torch._dynamo.trace_rules", _keep_out_of_graphs)
 
@@ -32,9 +34,24 @@ def compiling() -> bool:
     return bool(_state.is_tracing())
 
 
+def is_in_use() -> bool:
+    """Tell whether the script has called torch.compile."""
+    return _state.is_in_use
+
+
 def pass_over(*wrappers: Callable[..., Any]) -> None:
     """These functions are not to be compiled themselves, while the script's code that they call still is."""
     _state.wrappers += [wrapper.__code__ for wrapper in wrappers]
+
+
+def _patch_compile(torch: Any) -> None:
+    if hasattr(torch, "compile"):
+        patch(torch, "compile", _compile)
+
+
+def _compile(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _state.is_in_use = True
+    return real(*args, **kwargs)
 
 
 def _learn_to_tell_tracing(compiler: Any) -> None:

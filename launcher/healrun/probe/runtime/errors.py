@@ -12,7 +12,7 @@ from ..protocol.facts import ErrorFacts
 from ..protocol.messages import ErrorReport, Raised
 from ..protocol.process import PROBE
 from . import channel, events
-from .guard import guarded
+from .guard import guarded, is_signal_handler
 from .hooks import on_audit, on_import, patch
 from .source import is_users_code
 
@@ -25,6 +25,7 @@ class _State:
     def __init__(self) -> None:
         self.heard: BaseException | None = None  # by the audit event
         self.behind_teardown: ErrorReport | None = None
+        self.exited_with_0 = False
 
 
 _state = _State()
@@ -42,6 +43,11 @@ def install() -> None:
 def behind_teardown() -> ErrorReport | None:
     """Return the exception that the script had in hand when it called destroy_process_group, while that call lasts."""
     return _state.behind_teardown
+
+
+def exited_with_0() -> bool:
+    """Tell whether the script's last call of sys.exit was for a success, and no exception has ended it since."""
+    return _state.exited_with_0 and not hasattr(sys, "last_value")
 
 
 def _teardown(real: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +87,8 @@ def _unheard() -> None:
 
 def _exit(real: Any, status: Any = None, /) -> Any:
     """mp.spawn, Hydra and many scripts catch the exception and exit from inside the handler."""
-    if status not in (None, 0):
+    _state.exited_with_0 = status in (None, 0)
+    if not _state.exited_with_0:
         _report_exit(status)
     return real(status)
 
@@ -112,9 +119,11 @@ def _report_exit(status: Any) -> None:
         report(handled)
     elif not (isinstance(status, int) and status > 128):  # that passes on a death by signal
         text = f"code {status}" if isinstance(status, int) else str(status)[:2000]
-        error = ErrorReport((f"SystemExit: {text}",), "", _place(stack), {})
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
+        facts = ErrorFacts(deliberate=not any(map(is_signal_handler, frames)))
+        error = ErrorReport((f"SystemExit: {text}",), "", _place(stack), dict(facts))
         channel.send(Raised(time.monotonic(), error, bare=True, code_only=isinstance(status, int)))
-        events.error_reported.emit(None, [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1])
+        events.error_reported.emit(None, frames)
 
 
 @guarded

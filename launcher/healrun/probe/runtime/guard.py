@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import FrameType
 from typing import Any, Callable, TypeVar, cast
 
 from ..protocol.messages import HookFault
@@ -26,12 +27,16 @@ def protective(hook: Hook) -> Hook:
 
 def raised_by_signal_handler(error: Exception) -> bool:
     """A handler runs wherever the main thread happens to be. What it raises is meant for the script."""
-    import signal
     import traceback
 
+    return any(is_signal_handler(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def is_signal_handler(frame: FrameType) -> bool:
+    import signal
+
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = [getattr(handler, "__code__", None) for handler in handlers]
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_code is getattr(handler, "__code__", None) for handler in handlers)
 
 
 def _guard(hook: Hook, keep_on: bool) -> Hook:

@@ -35,6 +35,23 @@ def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, patched)
 
 
+class Builtin:
+    """This stands in for a built-in function. A Python function would turn into a method if a class took it."""
+
+    def __init__(self, real: Any, around: Callable[..., Any], module: str) -> None:
+        self.__wrapped__ = real
+        self._around = around
+        self.__name__ = real.__name__
+        self.__qualname__ = real.__name__
+        self.__module__ = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return str(self.__name__)
+
+
 def patch_code() -> Any:
     """Return the code object that all patches share."""
     return next(constant for constant in patch.__code__.co_consts if hasattr(constant, "co_code"))

@@ -13,7 +13,7 @@ from ..runtime.counters import counters
 from ..runtime.guard import guarded
 from ..runtime.hooks import on_import, patch
 from ..runtime.plan import PLAN
-from . import heartbeat, skips, steps
+from . import heartbeat, place, skips, steps
 
 
 class _State:
@@ -104,6 +104,7 @@ def _count(iterator: Any) -> None:
         channel.fact("batch_size", _state.batch_size)
         _state.sizes_in_training.add(_state.batch_size)
         channel.fact("mixed_batches", len(_state.sizes_in_training) > 1)
+    place.note_batch(iterator)
     events.after_batch.emit()
 
 

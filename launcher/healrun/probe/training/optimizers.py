@@ -1,45 +1,82 @@
-"""Knows the script's optimizers, and so which weights it trains."""
+"""Knows the script's optimizers and schedulers, and so which weights it trains."""
 
 from __future__ import annotations
 
+import itertools
+import re
 import weakref
-from typing import Any, Callable
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-from ..protocol.messages import OptimizerState
-from ..runtime import channel, events
+from ..runtime import channel, events, frames
 from ..runtime.guard import guarded
-from . import weights
-from .async_read import capturing
+from ..runtime.hooks import on_import, patch
+
+_NAMES_A_RUN = re.compile(r"(fold|trial|stage|phase|round|run|seed|split|task)(_(i|id|idx|index|num))?")
+_NEEDS_NO_COUNT = ("ExponentialLR",)  # its next rate follows from the optimizer's own
+
+
+class Origin(NamedTuple):
+    """This says where the script made an optimizer, which tells one run from another."""
+
+    labels: dict[str, str]
+    in_loop: bool
 
 
 class _State:
-    """This refers to the optimizers weakly, so that the script can free them."""
+    """This refers to the optimizers and schedulers weakly, so that the script can free them."""
 
     def __init__(self) -> None:
-        self.every: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # a set that keeps its order
-        self.lead: Callable[[], Any] = lambda: None  # the first that stepped
+        self.every: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()  # in the order of making
+        self.numbers = itertools.count()
+        self.schedulers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 _state = _State()
+
+
+def install() -> None:
+    on_import("torch.optim.lr_scheduler", _patch_schedulers)
 
 
 def every() -> list[Any]:
     return list(_state.every)
 
 
-def lead() -> Any:
-    """Return the first optimizer that stepped, or None."""
-    return _state.lead()
+def origin_of(optimizer: Any) -> Origin:
+    return _state.every.get(optimizer) or Origin({}, False)
+
+
+def weights_of(optimizers: list[Any]) -> list[Any]:
+    groups = [group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
+    return [weight for group in groups for weight in group["params"]]
 
 
 def trained_weights() -> list[Any]:
-    groups = [group for optimizer in every() for group in getattr(optimizer, "param_groups", ())]
-    return [weight for group in groups for weight in group["params"]]
+    return weights_of(every())
+
+
+def state_in(optimizer: Any) -> list[Any]:
+    """Return the momentum or the like of the last weight that has any."""
+    state = getattr(optimizer, "state", {})
+    for weight in reversed(weights_of([optimizer])):
+        entry = state.get(weight)
+        if isinstance(entry, dict) and (values := [value for value in entry.values() if value is not None]):
+            return values
+    return []
+
+
+def schedule_of(optimizer: Any) -> int | None:
+    """Return how often the optimizer's scheduler has stepped."""
+    own = [each for each in _state.schedulers if getattr(each, "optimizer", None) is optimizer]
+    counts = [getattr(each, "last_epoch", None) for each in own if type(each).__name__ not in _NEEDS_NO_COUNT]
+    return max((count for count in counts if type(count) is int), default=None)
 
 
 def note_made(optimizer: Any) -> None:
     is_first = not _state.every
-    _state.every[optimizer] = None
+    _state.every[optimizer] = _origin() or Origin({}, False)
+    channel.fact("trains", True)
     if is_first and isinstance(rate := optimizer.param_groups[0].get("lr"), float):
         channel.fact("learning_rate", rate)
     if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
@@ -47,19 +84,21 @@ def note_made(optimizer: Any) -> None:
     events.optimizer_made.emit()
 
 
-def note_stepped(optimizer: Any) -> None:
-    if lead() is None:
-        _state.lead = weakref.ref(optimizer)
-
-
 @guarded
-def state_of(optimizer: Any) -> OptimizerState | None:
-    """This waits for the GPU."""
-    if optimizer is None or capturing():
-        return None
-    rate = optimizer.param_groups[0].get("lr")
-    return OptimizerState(
-        lr=None if rate is None else float(rate),
-        stateful=any(value is not None for state in optimizer.state.values() for value in state.values()),
-        weights=weights.fingerprint([weight for group in optimizer.param_groups for weight in group["params"]]),
-    )
+def _origin() -> Origin:
+    running = frames.running()
+    found = frames.variables(running, _NAMES_A_RUN.fullmatch)
+    labels = {name: str(value) for name, value in found.items() if type(value) is int and "." not in name}
+    labels.update(site=frames.site(running), optimizer=str(next(_state.numbers)))
+    return Origin(labels, frames.in_a_loop(running))
+
+
+def _patch_schedulers(module: Any) -> None:
+    for kind in getattr(module, "LRScheduler", module._LRScheduler), module.ReduceLROnPlateau:
+        patch(kind, "__init__", _make_scheduler)
+
+
+def _make_scheduler(real: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
+    real(scheduler, *args, **kwargs)
+    if isinstance(scheduler, Hashable):
+        _state.schedulers.add(scheduler)

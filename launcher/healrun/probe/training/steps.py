@@ -17,14 +17,15 @@ import weakref
 from typing import Any
 
 from ..protocol.counters import Counter
-from ..protocol.messages import OptimizerState, Step
+from ..protocol.messages import Step
+from ..protocol.note import Note
 from ..runtime import channel, compiler, events, ranks
 from ..runtime.compiler import compiling
 from ..runtime.counters import counters
 from ..runtime.guard import protective
 from ..runtime.hooks import on_import, patch
 from ..runtime.plan import PLAN
-from . import optimizers
+from . import notes, optimizers, outputs, place, runs
 from .async_read import capturing
 
 # The first update after a resume has the checkpoint's learning rate; a scheduler that was reset shows in the second.
@@ -45,7 +46,7 @@ class _State:
         self.describe_until = _STEPS_DESCRIBED
         self.compiled_update = False  # one has run that is yet to be counted
         self.counts_late = False  # updates are compiled, and so counted after they have changed the weights
-        self.before_update: OptimizerState | None = None  # in case the coming update is a compiled one
+        self.before_update: Note | None = None  # in case the coming update is a compiled one
         self.captured: Any = None  # the first optimizer that has stepped in the capture under way
         self.graphs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # and the optimizer of each
 
@@ -54,6 +55,7 @@ _state = _State()
 
 
 def install() -> None:
+    notes.install()
     compiler.pass_over(_backward, _grad, _pre_hook)
     on_import("torch.autograd", lambda autograd: patch(autograd, "backward", _backward))
     on_import("torch.autograd", lambda autograd: patch(autograd, "grad", _grad))
@@ -82,17 +84,18 @@ def in_training_thread() -> bool:
 
 def describe_next_steps() -> None:
     _state.describe_until = counters.counts[Counter.STEPS] + _STEPS_DESCRIBED
+    outputs.note_save()
 
 
 @protective
 def count_compiled_update() -> None:
     """A thread or a forked child that saves may ask for the step, but must not be taken for the one that trains."""
     if _state.compiled_update and _state.backward_thread == _this_thread() and not capturing():
-        before = _state.before_update or OptimizerState()
+        before = _state.before_update or Note()
         _state.compiled_update = False
         _state.counts_late = True
         _state.before_update = None
-        _count_step(_first_optimizer(), before=before)
+        _count_step(runs.likely_next(), before=before)
 
 
 def _steps_made() -> int:
@@ -134,9 +137,11 @@ def _count_backward(loss: Any) -> None:
     _state.backward_thread = _this_thread()
     count_compiled_update()
     counts = counters.counts
-    described = counts[Counter.STEPS] < _state.describe_until and (_state.counts_late or not counts[Counter.STEPS])
-    if described and counts[Counter.BACKWARDS] == _state.backwards_at_last_step:
-        _state.before_update = optimizers.state_of(_first_optimizer())
+    place.note_backward()
+    if counts[Counter.STEPS] < _state.describe_until and counts[Counter.BACKWARDS] == _state.backwards_at_last_step:
+        notes.note_loss(loss)
+        if _state.counts_late or (not counts[Counter.STEPS] and compiler.is_in_use()):
+            _state.before_update = notes.before_update(runs.likely_next())
     events.before_backward.emit()
     if counts[Counter.BACKWARDS] == 1 and not optimizers.every():
         _describe(1)  # a script that updates its weights by hand has made its first step by now
@@ -175,10 +180,6 @@ def _step(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
-def _first_optimizer() -> Any:
-    return optimizers.lead() or next(iter(optimizers.every()), None)
-
-
 def _patch_cuda_graphs(module: Any) -> None:
     patch(module.CUDAGraph, "capture_end", _capture_end)
     patch(module.CUDAGraph, "replay", _replay)
@@ -208,8 +209,8 @@ def _count_update(optimizer: Any, closure: Any) -> None:
         _state.captured = optimizer
 
 
-def _count_step(optimizer: Any, closure: Any = None, before: OptimizerState | None = None) -> None:
-    """`before` is the optimizer's state before the update, if that has been made already."""
+def _count_step(optimizer: Any, closure: Any = None, before: Note | None = None) -> None:
+    """`before` is the note from before the update, if that has been made already."""
     backwards = counters.counts[Counter.BACKWARDS]
     if closure:
         backwards += 1  # its backward pass is yet to come
@@ -221,9 +222,11 @@ def _count_step(optimizer: Any, closure: Any = None, before: OptimizerState | No
     _state.training_thread = _thread.get_ident()
     if not counters.shared:
         ranks.announce()
-    optimizers.note_stepped(optimizer)
+    run = None if optimizer is None else runs.enter(optimizer)
     number = counters.counts[Counter.STEPS] + 1
-    _describe(number, before)
+    _describe(number, optimizer, before)
+    if run:
+        run.steps += 1
     events.before_step.emit(number)
     counters.counts[Counter.BATCHES_AT_STEP] = counters.counts[Counter.BATCHES]
     counters.counts[Counter.STEPS] = number
@@ -236,12 +239,13 @@ def _note_accumulation(backwards: int) -> None:
         channel.fact("accumulation", max(seen, key=seen.count))
 
 
-def _describe(number: int, before: OptimizerState | None = None) -> None:
+def _describe(number: int, optimizer: Any = None, before: Note | None = None) -> None:
     if number == 1:
         events.first_step.emit()
     if number <= _state.describe_until:
-        awaited = number == 1 and (PLAN.late["resuming"] or PLAN.late["scout"])
-        state = before or optimizers.state_of(optimizers.lead()) or OptimizerState()
-        channel.send(Step(time.monotonic(), number, awaited, state))
+        awaited = number == 1 and (PLAN.late["is_restart"] or PLAN.late["scout"])
+        note = before or notes.before_update(optimizer) or Note()
+        notes.forget_loss()
+        channel.send(Step(time.monotonic(), number, awaited, note))
         if awaited:  # an attempt that is not to train ends here, before it can overwrite anything
             channel.await_reply(_SECONDS_TO_AWAIT_VERDICT)

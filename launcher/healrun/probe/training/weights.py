@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
@@ -45,6 +46,12 @@ def fingerprint(tensors: list[Any]) -> float:
     """Return one number from the first and last few. This waits for the GPU."""
     parts = [part for part in map(local, tensors[:2] + tensors[-2:]) if part is not None]
     return sum(float(part.flatten()[:4096].cpu().double().abs().nan_to_num().sum()) for part in parts)
+
+
+def sample(tensor: Any) -> float:
+    """Return a number that tells this tensor from any other, whatever its device. This waits for the GPU."""
+    part = local(tensor)
+    return 0.0 if part is None else math.fsum(part.flatten()[:256].cpu().float().nan_to_num().tolist())
 
 
 def norms(tensors: list[Any]) -> Any:

@@ -1,0 +1,60 @@
+"""Tells the state of the global random generators, and which of them the training draws from."""
+
+from __future__ import annotations
+
+import sys
+import zlib
+from typing import Any
+
+from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch
+
+_untouched: dict[str, int] = {}  # the checksum that each would have if the run had not drawn from it
+
+
+def install() -> None:
+    on_import("torch.utils.data.dataloader", lambda module: patch(module._BaseDataLoaderIter, "__init__", _begin_pass))
+
+
+def checksums() -> dict[str, int]:
+    torch = sys.modules["torch"]
+    found = {"torch": _checksum(torch.get_rng_state().tolist())}
+    if torch.cuda.is_initialized():
+        found["cuda"] = _checksum(torch.cuda.get_rng_state().tolist())
+    if random := sys.modules.get("random"):
+        found["random"] = _checksum(random.getstate())
+    if get_state := getattr(sys.modules.get("numpy.random"), "get_state", None):
+        state = get_state(legacy=False)["state"]
+        found["numpy"] = _checksum([each.tolist() if hasattr(each, "tolist") else each for each in state.values()])
+    return found
+
+
+def begin_run() -> None:
+    _untouched.clear()
+    _untouched.update(checksums())
+
+
+def drawn(now: dict[str, int]) -> tuple[str, ...]:
+    return tuple(name for name in now if _untouched.get(name) != now[name])
+
+
+def _checksum(state: Any) -> int:
+    return zlib.crc32(repr(state).encode())
+
+
+def _begin_pass(real: Any, iterator: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Each pass of a loader draws a seed for its workers. With no workers, nothing uses that draw."""
+    was_untouched = _is_untouched()
+    real(iterator, *args, **kwargs)
+    if was_untouched and not getattr(iterator, "_num_workers", 1):
+        _pass_over_draw()
+
+
+@guarded
+def _is_untouched() -> bool:
+    return bool(_untouched) and checksums()["torch"] == _untouched["torch"]
+
+
+@guarded
+def _pass_over_draw() -> None:
+    _untouched["torch"] = checksums()["torch"]

@@ -1,0 +1,120 @@
+"""Takes notes of the training's state, by which the supervisor judges a resume. Taking one waits for the GPU."""
+
+from __future__ import annotations
+
+import math
+import sys
+from types import FrameType
+from typing import Any
+
+from ..protocol.note import Note
+from ..runtime import frames
+from ..runtime.guard import protective
+from . import generators, optimizers, outputs, place, runs, weights
+from .async_read import capturing
+
+_MOST_SAMPLES = 32
+_MOST_SCORES = 16
+
+
+class _State:
+    """This holds what a note needs from earlier moments."""
+
+    def __init__(self) -> None:
+        self.loss: Any = None
+        self.loaded: set[float] | None = None  # samples of all the weights in the files that were loaded
+
+
+_state = _State()
+
+
+def install() -> None:
+    optimizers.install()
+    generators.install()
+    outputs.install()
+
+
+def note_loss(loss: Any) -> None:
+    part = weights.local(loss[0] if isinstance(loss, (list, tuple)) and loss else loss)
+    _state.loss = part if part is not None and part.numel() == 1 else None
+
+
+def forget_loss() -> None:
+    _state.loss = None
+
+
+def note_loaded(tensors: list[Any]) -> None:
+    _state.loaded = {*(_state.loaded or ()), *map(weights.sample, tensors)}
+
+
+@protective
+def at_save() -> Note | None:
+    run = runs.current()
+    return _take(run, None) if run else _of_the_script(frames.running())
+
+
+@protective
+def before_update(optimizer: Any) -> Note | None:
+    if optimizer is None:
+        return _of_the_script(frames.running())
+    note = _take(runs.enter(optimizer), _state.loss)
+    if not (note and _state.loaded):
+        return note
+    return note._replace(in_file=tuple(sample in _state.loaded for sample in note.samples))
+
+
+def _take(run: runs.Run, loss: Any) -> Note | None:
+    running = frames.running()
+    lead = run.lead()
+    if capturing() or lead is None:
+        return _of_the_script(running)
+    rate = lead.param_groups[0].get("lr")
+    trained = runs.current_weights()
+    states = list(map(optimizers.state_in, runs.current_optimizers()))
+    random = generators.checksums()
+    return _of_the_script(running)._replace(
+        lr=None if rate is None else float(rate),
+        stateful=bool(optimizers.state_in(lead)),
+        weights=weights.fingerprint(optimizers.weights_of([lead])),
+        run=run.number,
+        begins_run=not run.steps,
+        labels=run.origin.labels,
+        samples=tuple(map(weights.sample, _spread(trained))),
+        with_state=sum(map(bool, states)),
+        moments=math.fsum(weights.sample(value) for each in states for value in each),
+        schedule=optimizers.schedule_of(lead),
+        random=random,
+        drawn=generators.drawn(random),
+        place=place.now(running),
+        loss=float(loss) if loss is not None and math.isfinite(loss) else None,
+        best=_best_scores(running),
+    )
+
+
+def _of_the_script(running: list[FrameType]) -> Note:
+    return Note(
+        site=frames.site(running),
+        in_loop=frames.in_a_loop(running),
+        lengths=outputs.lengths(),
+        first_lengths=outputs.first_lengths(),
+        wrote=outputs.since_save(),
+    )
+
+
+def _spread(tensors: list[Any]) -> list[Any]:
+    if len(tensors) <= _MOST_SAMPLES:
+        return tensors
+    return [tensors[number * (len(tensors) - 1) // (_MOST_SAMPLES - 1)] for number in range(_MOST_SAMPLES)]
+
+
+def _best_scores(running: list[FrameType]) -> dict[str, str]:
+    """They are given as text, since JSON has no infinity."""
+    scores = {}
+    for name, value in frames.variables(running, lambda name: "best" in name.lower().split("_")).items():
+        if isinstance(value, sys.modules["torch"].Tensor) and value.numel() == 1:
+            value = weights.sample(value)
+        if isinstance(value, float):
+            scores[name] = f"{value:.6g}"
+        elif value is None or (type(value) is int and value in (-1, 0)):  # as it is before the first score
+            scores[name] = str(value)
+    return dict(list(scores.items())[:_MOST_SCORES])

@@ -1,0 +1,73 @@
+"""Knows how far the training has come through its data, from its loader and the script's own counters."""
+
+from __future__ import annotations
+
+import re
+import sys
+import weakref
+from types import FrameType
+from typing import Any, Callable
+
+from ..protocol.note import Place
+from ..runtime import frames
+
+_EPOCH = re.compile(r"(cur_|current_|i_)?(epoch|ep)(_(i|id|idx|index))?")
+_STEP = re.compile(
+    r"((cur|current|global|train)_)?(step|it|itr|iter|iteration|update)(_(num|idx|count))?|num_updates|completed_steps"
+)
+
+
+class _Batch:
+    """This says which batch of a pass a loader has given. The sampler holds the data, so it is held weakly."""
+
+    def __init__(self, number: int | None = None, sampler: Callable[[], Any] = lambda: None) -> None:
+        self.number = number
+        self.sampler = sampler
+
+
+class _State:
+    """This holds the latest batch that may be for training, and the latest that was trained on."""
+
+    def __init__(self) -> None:
+        self.given = _Batch()
+        self.trained_on = _Batch()
+
+
+_state = _State()
+
+
+def note_batch(iterator: Any) -> None:
+    sampler = getattr(iterator, "_index_sampler", None)
+    if sys.modules["torch"].is_grad_enabled() and hasattr(sampler, "__weakref__"):
+        _state.given = _Batch(getattr(iterator, "_num_yielded", None), weakref.ref(sampler))
+
+
+def note_backward() -> None:
+    _state.trained_on = _state.given
+
+
+def now(running: list[FrameType]) -> Place:
+    sampler = _state.trained_on.sampler()
+    epoch = next(iter(_numbers(running, _EPOCH).values()), None)
+    if epoch is None:
+        epoch = getattr(getattr(sampler, "sampler", sampler), "epoch", None)
+    return Place(
+        epoch=epoch if type(epoch) is int else None,
+        batch=_state.trained_on.number if sampler is not None else None,
+        batches=_length(sampler),
+        counters=_numbers(running, _STEP),
+    )
+
+
+def _numbers(running: list[FrameType], names: re.Pattern[str]) -> dict[str, int]:
+    """Plain variables come first. Other objects than `self` are mostly settings, where `epoch` is a total."""
+    found = frames.variables(running, names.fullmatch)
+    own = [name for name in found if "." not in name] + [name for name in found if name.startswith("self.")]
+    return {name: found[name] for name in own if type(found[name]) is int and abs(found[name]) < 1 << 62}
+
+
+def _length(sampler: Any) -> int | None:
+    try:
+        return len(sampler)
+    except Exception:  # an endless one has none
+        return None

@@ -1,0 +1,54 @@
+"""The probe reads the script's variables without changing what the script sees or keeps."""
+
+import weakref
+
+from healrun.probe.runtime import frames
+
+
+class Big:
+    pass
+
+
+def read(name):
+    return frames.variables(frames.running(), name.__eq__)
+
+
+def test_a_look_at_a_frame_keeps_none_of_its_values_alive():
+    def script(epoch):
+        activations = Big()
+        alive = weakref.ref(activations)
+        seen = read("epoch")
+        del activations
+        return seen, alive()
+
+    assert script(3) == ({"epoch": 3}, None)
+
+
+def test_a_dictionary_that_the_script_took_from_locals_is_left_alone():
+    def script(lr):
+        config = locals()
+        epoch = 3
+        read("epoch")
+        return config, epoch
+
+    assert script(0.1) == ({"lr": 0.1}, 3)
+
+
+def test_no_code_of_the_scripts_objects_is_run():
+    class Touchy:
+        def __init__(self):
+            self.best = 0.5
+
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    def script(saver):
+        return read("best")
+
+    assert script(Touchy()) == {"saver.best": 0.5}
+
+
+def test_a_line_is_known_to_be_in_a_loop():
+    assert not frames.in_a_loop(frames.running()[:1])
+    for _ in range(1):
+        assert frames.in_a_loop(frames.running()[:1])
