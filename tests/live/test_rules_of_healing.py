@@ -120,6 +120,21 @@ def test_other_random_draws_are_not_called_exact(train):
     assert (grades(job), job.attempts[0]["remedy_details"][-1]["grade"]) == (["equivalent"], "equivalent")
 
 
+def test_steps_that_a_new_grad_scaler_skips_are_not_taken_for_skipped_training(train):
+    overflows_at_first = """
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-60)
+        def train_on(x, y):
+            scaler.scale(1e6 * nn.functional.mse_loss(model(x), y)).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(net.parameters(), 1)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            return True
+    """
+    assert train(overflows_at_first, KILL_AT_10).succeeds().remedies == [["resume"]]
+
+
 def test_strict_forbids_a_resume_that_repeats_data(train):
     repeats = "plain_state = state\ndef state(): return {**plain_state(), 'epoch': epoch - 1}"
     job = train(KILL_AT_10, repeats, flags="--strict").fails()
@@ -153,6 +168,13 @@ def test_a_validation_that_was_cut_short_is_made_again_and_no_row_is_doubled(tra
     job = train(VALIDATES, dies).succeeds()
     assert (job.result["weights"], (job.out / "history.csv").read_text().split()) == (clean, list("0123"))
     assert "half a" in Path(kept(job, "history.csv")[0]).read_text()
+
+
+@pytest.mark.parametrize("times, resumes", [(1, [None]), (2, [None, "altering"])])
+def test_the_first_validation_is_made_again_once_and_then_given_up(train, times, resumes):
+    dies = f"def after_epoch(): net.eval(); epoch == 0 and any(map(once, range({times}))) and die()"
+    job = train(dies).succeeds()
+    assert (len(job.steps), grades(job)) == (20, resumes)
 
 
 def test_a_retry_that_would_exit_without_the_last_validation_goes_back(train):

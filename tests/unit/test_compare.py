@@ -37,6 +37,7 @@ def outcome(now, saved=SAVED, after=AFTER, **circumstances):
         ({"random": {"torch": 9, "numpy": 2}}, Match.EQUIVALENT),  # the first loss is the same, but not the later ones
         ({"random": {"torch": 9, "numpy": 2}, **OTHER_LOSS}, Match.EQUIVALENT),
         ({"place": Place(0, 1, 10, {"step": 1})}, Match.EXACT),  # it only counts differently
+        ({"loss": 0.7 * 1024}, Match.EQUIVALENT),
         (OTHER_LOSS, Match.UNVERIFIED),
         ({"place": Place(), **OTHER_LOSS}, Match.UNVERIFIED),
         ({"samples": (1.0,)}, Match.UNVERIFIED),
@@ -80,7 +81,7 @@ def test_with_no_update_after_the_save_the_next_place_is_worked_out(saved, place
 
 
 def test_a_split_batch_is_at_the_same_place_although_its_counters_and_loss_differ():
-    split = {"place": Place(2, 2, 20, {"step": 42}), **OTHER_LOSS}
+    split = {"place": Place(2, 1, 20, {"step": 41}), **OTHER_LOSS}
     assert outcome(split, other_batches=True) == Match.EXACT
     assert outcome({**split, "place": Place(3, 2, 20)}, other_batches=True) == Refusal.SKIPS
 
@@ -120,3 +121,10 @@ def test_the_note_of_an_earlier_release_still_shows_a_dropped_optimizer():
 def test_a_learning_rate_that_moved_on_by_its_schedule_is_not_called_reset():
     assert outcome({"lr": 0.01}, after=None, first_lr=1.0) == Match.EXACT
     assert outcome({"lr": 1.0}, after=None, first_lr=1.0) == Match.ALTERING
+
+
+def test_with_no_loader_a_save_inside_the_loop_over_batches_does_not_end_an_epoch():
+    saved = SAVED._replace(place=Place(epoch=1, counters={"step": 20}))
+    next_epoch = {"place": Place(epoch=2, counters={"step": 20}), "loops": 2}
+    assert outcome(next_epoch, saved._replace(loops=1), after=None) == Match.EXACT
+    assert outcome(next_epoch, saved._replace(loops=2), after=None) == Refusal.SKIPS

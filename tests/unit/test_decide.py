@@ -178,3 +178,8 @@ def test_a_job_that_has_written_results_and_never_trained_is_not_started_again(s
 def test_a_refused_resume_never_leads_to_a_start_from_zero():
     assert Story().after(failure("bad_config", passed_over="advice")) == "earlier_checkpoint+resume"
     assert Story(max_restarts=3).after(failure("bad_config", evidence=Evidence(), passed_over="advice")) == "stop"
+
+
+def test_an_error_that_follows_each_save_does_not_live_on_their_progress():
+    story, error = Story(), failure("user_error", evidence=AFTER_A_SAVE, error="KeyError: 1")
+    assert [story.after(error, progress=True) for _ in range(2)] == ["earlier_checkpoint+resume", "stop"]

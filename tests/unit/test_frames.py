@@ -49,6 +49,6 @@ def test_no_code_of_the_scripts_objects_is_run():
 
 
 def test_a_line_is_known_to_be_in_a_loop():
-    assert not frames.in_a_loop(frames.running()[:1])
+    assert frames.loops_around(frames.running()[:1]) == 0
     for _ in range(1):
-        assert frames.in_a_loop(frames.running()[:1])
+        assert frames.loops_around(frames.running()[:1]) == 1

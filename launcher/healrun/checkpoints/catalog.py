@@ -12,6 +12,7 @@ from .model import TORN, File, Flaw, FlawKind, Origin, SavedCheckpoint, Stamp, S
 
 BEST_KEPT = 2  # good checkpoints that are looked after: the one to resume from, and one to fall back on
 _MOST_REMEMBERED = 50
+_MOST_WORK_NOTED = 32
 
 
 class Catalog:
@@ -97,6 +98,10 @@ class Catalog:
         # Opening a file for torch.save looks like a sidecar at first.
         saved.files = [other for other in saved.files if not (other.is_unread_sidecar and other.path == file.path)]
         saved.files.append(file)
+        if file.optional and len(saved.files) > 1:
+            self.note_work_after(saved, file.path)
+        elif not file.sidecar:
+            saved.work_after = ()  # it came before this file, so a resume does not skip it
         saved.background |= background
         if saved.origin is Origin.SAVED:
             self._note_folder(saved, file)
@@ -112,6 +117,9 @@ class Catalog:
 
     def set_notes_after(self, saved: SavedCheckpoint, notes: tuple[Note, ...]) -> None:
         saved.after = max(saved.after, notes, key=len)
+
+    def note_work_after(self, saved: SavedCheckpoint, what: str) -> None:
+        saved.work_after = tuple(dict.fromkeys((*saved.work_after, what)))[:_MOST_WORK_NOTED]
 
     def note_repeat(self, saved: SavedCheckpoint) -> None:
         saved.repeats = True
@@ -222,6 +230,7 @@ class Catalog:
         ours.flaw = ours.flaw or theirs.flaw
         ours.note = theirs.note or ours.note
         ours.after = max(ours.after, theirs.after, key=len)
+        ours.work_after = theirs.work_after or ours.work_after
         ours.repeats |= theirs.repeats
         ours.stopped_there |= theirs.stopped_there
         if not ours.own_files or not ours.resume_from:

@@ -92,9 +92,11 @@ def compare(saved: Note | None, after: Note | None, now: Note, given: Circumstan
     if differing:
         altered.append("the weights in the file are not those that the script was training, but averaged or rounded")
 
-    drawn = [name for name in other_draws if name in then.drawn]
+    unrestored = [f"the random state of {name}" for name in other_draws if name in then.drawn]
     knows_best = any(map(_is_a_score, then.best.values())) and then.best.items() <= now.best.items()
-    match, reason = _match(where, drawn, same_loss is False and not given.other_batches)
+    if same_loss and not (given.other_batches or math.isclose(then.loss or 0, now.loss or 0, rel_tol=0.1)):
+        unrestored.append("the loss scale")
+    match, reason = _match(where, unrestored, same_loss is False and not given.other_batches)
     return Verdict(match, reason, None, where, knows_best).altered_by(*altered)
 
 
@@ -131,6 +133,10 @@ def where_from(then: Place, now: Place, other_batches: bool = False) -> Where:
 def _where(then: Note, now: Note, has_after: bool, given: Circumstances) -> Where:
     if has_after:
         return where_from(then.place, now.place, given.other_batches)
+    # With no loader, only the loops around a save show that it was made in the middle of an epoch.
+    in_mid_epoch = not then.place.batches and then.loops >= now.loops > 0
+    if in_mid_epoch and then.place.epoch is not None and (now.place.epoch or 0) > then.place.epoch:
+        return Where.AHEAD
     return _where_after_save(then.place, now.place, given.other_batches)
 
 
@@ -184,7 +190,8 @@ def _words(place: Place) -> str:
 def _same_loss(then: Note, now: Note) -> bool | None:
     if not (then.loss and now.loss):  # a loss of 0 says nothing of the data
         return None
-    return math.isclose(then.loss, now.loss, rel_tol=1e-6)
+    # A GradScaler multiplies it by a power of two.
+    return math.isclose(math.frexp(then.loss)[0], math.frexp(now.loss)[0], rel_tol=1e-6)
 
 
 def _is_same_run(then: Note, now: Note) -> bool:
@@ -224,11 +231,11 @@ def _is_a_score(text: str) -> bool:
     return text not in ("None", "0", "-1", "inf", "-inf", "nan")
 
 
-def _match(where: Where, drawn: list[str], other_loss: bool) -> tuple[Match, tuple[str, ...]]:
+def _match(where: Where, unrestored: list[str], other_loss: bool) -> tuple[Match, tuple[str, ...]]:
     if where is not Where.SAME:
         return Match.UNVERIFIED, ("its place in the data cannot be told",)
-    if drawn:
-        return Match.EQUIVALENT, (f"its random draws differ, as the state of {' and '.join(drawn)} is not restored",)
+    if unrestored:
+        return Match.EQUIVALENT, (f"the script does not restore {' or '.join(unrestored)}",)
     if other_loss:
         return Match.UNVERIFIED, ("its first loss differs from the one at that step before",)
     return Match.EXACT, ()

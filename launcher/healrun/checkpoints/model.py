@@ -128,6 +128,7 @@ class SavedCheckpoint:
     flaw: Flaw | None = None  # of the checkpoint as a whole
     note: Note | None = None  # of the training's state at the save, on rank 0
     after: tuple[Note, ...] = ()  # and before each of the next two updates, as far as they were reached
+    work_after: tuple[str, ...] = ()  # what the script began between this save and its next step
     repeats: bool = False  # the script has only come back to where it was, so this is no progress
     stopped_there: bool = False  # the script saved it on a signal, and ended by itself
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..probe.protocol.files import is_step_folder
+from ..system.text import short
 from .model import TORN, File, Flaw, FlawKind, Origin, SavedCheckpoint
 
 _INCOMPLETE = Flaw(FlawKind.TORN, "lacks some of its files")
@@ -43,24 +44,21 @@ def candidates(every: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
     return sorted((saved for saved in whole if not _is_starting_point(saved)), key=merit, reverse=True)
 
 
-def work_after(saved: SavedCheckpoint) -> list[str]:
-    """Return the files that the script wrote between this save and its next update, as after a validation."""
-    if not (saved.after and saved.note):
-        return []
-    own = {name for file in saved.files for name in file.names}
-    wrote = [path for path in saved.after[0].wrote if path not in own and not looks_temporary(path)]
-    grown = [path for path, length in saved.after[0].lengths.items() if length != saved.note.lengths.get(path)]
-    best = [file.path for file in saved.files[1:][-1:] if file.optional]
-    return list(dict.fromkeys((*wrote, *grown, *best)))
-
-
-def work_cut_short(saved: SavedCheckpoint, every: Sequence[SavedCheckpoint]) -> list[str]:
-    """Return the files that the script writes after saves like this one, if it may not have got to them this time."""
+def work_cut_short(saved: SavedCheckpoint, every: Sequence[SavedCheckpoint]) -> str | None:
+    """Return the work that the script does after saves like this one, if it may not have finished it this time."""
     note = saved.note
     if not note or saved.after or saved.sealed or saved.stopped_there or saved.by_framework:
-        return []
+        return None
     alike = (other for other in every if other.note and other.note.site == note.site)
-    return next(filter(None, map(work_after, alike)), [])
+    return next((work for other in alike for work in _work_after(other)), None)
+
+
+def _work_after(saved: SavedCheckpoint) -> list[str]:
+    own = {name for file in saved.files if not file.optional for name in file.names}
+    work = [what for what in saved.work_after if what not in own and not looks_temporary(what)]
+    if saved.note and saved.after:  # through a handle that it holds open
+        work += [path for path, length in saved.after[0].lengths.items() if length != saved.note.lengths.get(path)]
+    return [f"the work on {short(what)}" if os.path.isabs(what) else what for what in work]
 
 
 def _is_starting_point(saved: SavedCheckpoint) -> bool:

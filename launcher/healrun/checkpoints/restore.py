@@ -58,7 +58,20 @@ class Restorer:
         for saved in self._catalog.checkpoints:
             if flaw := self._rolled_back.get(attempt, {}).get(saved.key):
                 self._catalog.reject(saved, flaw)
-        self._pass_over_cut_short()
+
+    def pass_over_cut_short(self, failed_at: Collection[int]) -> None:
+        """A resume begins after the work that follows a save, so a validation that was cut short would never run.
+
+        `failed_at` has the steps of recent failures. Work that is cut short twice is given up, or the job would stand.
+        """
+        every = self._catalog.checkpoints
+        good = self._catalog.good()
+        work = ranking.work_cut_short(good[0], every) if good else None
+        if not work or good[0].step in failed_at or good[0] is self.chosen:
+            return
+        can_go_back = bool(good[1].after) if len(good) > 1 else all(saved.step == good[0].step for saved in every)
+        if can_go_back:
+            self._catalog.reject(good[0], passed_over(f"{work} after it was cut short"))
 
     def prefer_readable(self, readable: Mapping[str, Collection[Key]]) -> str | None:
         """Rule out what is better than the best that all these nodes can read. If there is none, say who cannot."""
@@ -119,12 +132,6 @@ class Restorer:
         places = [short(storage.locate(file) or file.path) for file in best.sound_files] if best else []
         last_good = f"; the last good one is {', '.join(places)}" if places else ""
         self._warn(f"the job's newest checkpoint, {short(models[-1].files[0].path)}, {flaw.text}{last_good}")
-
-    def _pass_over_cut_short(self) -> None:
-        """A resume begins after the validation that follows a save, so one that was cut short would never run."""
-        good = self._catalog.good()
-        if len(good) > 1 and good[1].after and (paths := ranking.work_cut_short(good[0], self._catalog.checkpoints)):
-            self._catalog.reject(good[0], passed_over(f"the work after it was cut short, as on {short(paths[0])}"))
 
     def _to_roll_back(self, how_far: RollBack) -> dict[Key, Flaw]:
         good = self._catalog.good()

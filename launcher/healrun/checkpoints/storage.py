@@ -104,6 +104,14 @@ def set_aside(path: str, job: str) -> str:
     return target
 
 
+def is_between_lines(path: str, place: int) -> bool:
+    """Tell whether the file is text, and a line begins there."""
+    with read(path) as file:
+        start = file.seek(max(place - 1, 0))
+        around = file.read(1024)
+    return b"\0" not in around and (start == place or around.startswith(b"\n"))
+
+
 def cut_back(path: str, length: int, job: str) -> str:
     """Shorten a file that the script may hold open, and return where a copy of the whole has been set aside."""
     target = _free_place(path, job)

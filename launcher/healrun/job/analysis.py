@@ -51,6 +51,7 @@ class FailureAnalysis:
             self._cluster.broadcast(RESULT, reports.result(None), here_too=True)
             return None
         script = self._whole_script(diagnosis.evidence.script)
+        self._restorer.pass_over_cut_short([each.diagnosis.evidence.step for each in self._job.state.history.recent])
         evidence = replace(diagnosis.evidence, script=script, checkpoints=self._restorer.good())
         diagnosis = replace(diagnosis, evidence=evidence)
         late_loss = self._late_loss(diagnosis)

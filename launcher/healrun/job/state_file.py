@@ -145,6 +145,7 @@ def _store_checkpoint(saved: SavedCheckpoint) -> StoredCheckpoint:
         optimizer={key: getattr(saved.note, key) for key in OPTIMIZER_KEYS} if saved.note else {},
         note=_store_note(saved.note) if saved.note else None,
         after=tuple(map(_store_note, saved.after)),
+        work_after=saved.work_after,
         repeats=saved.repeats,
         stopped_there=saved.stopped_there,
     )
@@ -168,6 +169,7 @@ def _read_checkpoint(stored: StoredCheckpoint) -> SavedCheckpoint:
         flaw=_read_flaw(stored.flaw),
         note=_read_note(stored.note) if stored.note else older_note,
         after=tuple(map(_read_note, stored.after)),
+        work_after=stored.work_after,
         repeats=stored.repeats,
         stopped_there=stored.stopped_there,
     )

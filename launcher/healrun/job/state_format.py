@@ -207,10 +207,9 @@ class StoredNote(Struct):
     loss: float | None
     best: dict[str, str]
     site: str
-    in_loop: bool
+    loops: int
     lengths: dict[str, int]
     first_lengths: dict[str, int]
-    wrote: tuple[str, ...]
 
 
 class StoredCheckpoint(Struct):
@@ -230,6 +229,7 @@ class StoredCheckpoint(Struct):
     optimizer: dict[str, Any]  # the part of the note that older files have
     note: StoredNote | None = None
     after: tuple[StoredNote, ...] = ()
+    work_after: tuple[str, ...] = ()
     repeats: bool = False
     stopped_there: bool = False
 

@@ -23,6 +23,7 @@ class CheckpointEvents(Watcher):
         self._catalog = tracker.catalog
         self._saves = saves
         self._changed = False
+        self._last_saved: dict[ProbedProcess, SavedCheckpoint] = {}
 
     def on_message(self, process: ProbedProcess, message: Message) -> None:
         match message:
@@ -33,6 +34,9 @@ class CheckpointEvents(Watcher):
                     self._catalog.end_save(file, message.content_id, message.backup)
             case messages.FrameworkSave():
                 self._note_framework_save(process, message)
+            case messages.WorkAfterSave():
+                if saved := self._last_saved.get(process):
+                    self._catalog.note_work_after(saved, message.what)
             case messages.Sidecar():
                 sidecar = File(message.path, process.best_rank, frozenset({"extra"}), State.GOOD, sidecar=True)
                 self._catalog.add(self._checkpoint_at(process, message.step), sidecar)
@@ -60,10 +64,12 @@ class CheckpointEvents(Watcher):
 
     def _begin_save(self, process: ProbedProcess, message: messages.Saving) -> None:
         file = None
+        self._last_saved.pop(process, None)  # a buffer belongs to no checkpoint until it has reached a file
         if message.path:
             saved = self._checkpoint_at(process, message.step)
             file = File(message.path, process.best_rank, frozenset(message.kinds))
             self._catalog.add(saved, file, message.background)
+            self._last_saved[process] = saved
             if message.nan:
                 self._catalog.reject_file(file, Flaw(FlawKind.NAN, f"holds NaN in {message.nan}"))
             note = self._in_the_job(process, message.note)

@@ -64,6 +64,8 @@ class LeftBehindWatcher(Watcher):
             if wanted >= length or path in self._kept:  # else the script has written it anew
                 continue
             try:
+                if not storage.is_between_lines(path, max(wanted, 0)):
+                    continue
                 if wanted < 0 and not _holds_open(rank, path):
                     to = storage.set_aside(path, self._job)
                 else:

@@ -108,7 +108,7 @@ class ResumeJudge:
         note = source.note
         if source.after:
             return self._refuse(source, Refusal.SKIPS, ("it exited, where the job had trained on",))
-        if not (note and note.in_loop) or source.sealed or source.stopped_there or source.by_framework:
+        if not (note and note.loops) or source.sealed or source.stopped_there or source.by_framework:
             return None
         self._catalog.reject(source, passed_over("the work after it was cut short"))
         summary = f"the script exited at once, so what follows the save of {short(source.path_for())} never ran"
@@ -130,8 +130,8 @@ class ResumeJudge:
         )
 
     def _work_skipped(self, source: SavedCheckpoint) -> list[str]:
-        paths = ranking.work_cut_short(source, self._catalog.checkpoints)
-        return [f"the work after the save at step {source.step:,} was cut short, as on {short(p)}" for p in paths[:1]]
+        work = ranking.work_cut_short(source, self._catalog.checkpoints)
+        return [f"{work} after the save at step {source.step:,} was cut short, and is skipped"] if work else []
 
     def _accept(self, verdict: Verdict) -> Diagnosis | None:
         if verdict.match is Match.ALTERING and self._strict:

@@ -41,7 +41,9 @@ class ResumeRecorder:
 
     def record(self, checked: CheckedResume) -> None:
         altering = checked.match is Match.ALTERING
-        pinned = self.restorer.pin(self.job, checked.source) if altering else None
+        earlier = (attempt["resume"] or {} for attempt in self.journal.report["attempts"])
+        is_first = not any(resume.get("grade") == Match.ALTERING for resume in earlier)  # the way back is to that one
+        pinned = self.restorer.pin(self.job, checked.source) if altering and is_first else None
         self.journal.write("resume_checked", grade=checked.match, differences=checked.differences, pinned=pinned)
         for difference in checked.differences:
             say = self.warn if altering else self.console.say

@@ -49,7 +49,7 @@ def policy(diagnosis: Diagnosis, plan: Plan, history: History) -> Ladder:
         yield own_exit_code()
     elif may_be_transient(known.error):
         yield from plain_resume(diagnosis, history, fix)
-    elif any(_same_bug(failure.diagnosis, diagnosis) for failure in history.recent):
+    elif _has_come_back(diagnosis, history):
         yield Stop("the same error came back, so it is a bug that no restart will cure", fix)
     elif not evidence.trained:
         if _has_another_kind(evidence.checkpoints, plan):
@@ -76,5 +76,7 @@ def _has_another_kind(checkpoints: Sequence[Checkpoint], plan: Plan) -> bool:
     return len(names) > 1 and checkpoints[0] == plan.checkpoint
 
 
-def _same_bug(earlier: Diagnosis, now: Diagnosis) -> bool:
-    return (earlier.cause, earlier.place) == (now.cause, now.place)
+def _has_come_back(diagnosis: Diagnosis, history: History) -> bool:
+    """An error that follows a save has always just made progress, so then the last failure counts in any case."""
+    failures = (*history.recent, *(history.earlier[-1:] if diagnosis.evidence.ended_after_a_save else ()))
+    return any((each.diagnosis.cause, each.diagnosis.place) == (diagnosis.cause, diagnosis.place) for each in failures)

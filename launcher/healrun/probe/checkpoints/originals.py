@@ -12,13 +12,13 @@ import stat
 import zlib
 from typing import Any
 
-from ..protocol.files import PRIVATE, hidden_folder
+from ..protocol.files import PRIVATE, folders_above, hidden_folder
 from ..protocol.messages import KeptOriginal, Unprotected
 from ..runtime import channel, events
 from ..runtime.hooks import on_audit
 from ..runtime.plan import PLAN
 from ..training import outputs
-from . import backups, loads, own_work
+from . import backups, kept_copies, loads, own_work
 
 _DRILL = PLAN.at_import["drill"]
 
@@ -56,7 +56,9 @@ def _keep(path: str, replaced: bool = False, in_place: bool = False) -> None:
         if kept and not stat.S_ISDIR(status.st_mode) and not os.path.lexists(kept):
             with own_work.doing():
                 os.makedirs(os.path.dirname(kept), exist_ok=True)
-                _copy(path, kept, in_place)
+                # Before an overwrite in place, `backups` parts the file from the links in a hidden folder above it.
+                _copy(path, kept, may_link=not (in_place and for_drill))
+                kept_copies.remember(status, kept)
             channel.send(KeptOriginal(path=path, kept=kept, for_drill=for_drill))
     except (FileNotFoundError, NotADirectoryError):
         pass
@@ -77,7 +79,8 @@ def _place_for(path: str, status: os.stat_result, replaced: bool) -> str | None:
     if not status.st_size or (in_due_course and (not replaced or loads.was_loaded(path))):
         return None
     folder = left["folder"]
-    if not os.access(folder, os.W_OK) or os.stat(folder).st_dev != status.st_dev:
+    is_above = os.path.dirname(os.path.dirname(folder)) in folders_above(path)
+    if not (is_above and os.access(folder, os.W_OK)) or os.stat(folder).st_dev != status.st_dev:
         folder = hidden_folder(path, PLAN.at_import["job"])
         os.makedirs(folder, PRIVATE, exist_ok=True)
     # Each version of a file has a place, but of those replaced in due course only the first, or they would pile up.
@@ -86,10 +89,9 @@ def _place_for(path: str, status: os.stat_result, replaced: bool) -> str | None:
     return os.path.join(folder, "set-aside", key, name)
 
 
-def _copy(path: str, kept: str, in_place: bool) -> None:
-    """Link the file; or copy it if it will be overwritten in place, since a link would change with it."""
+def _copy(path: str, kept: str, may_link: bool) -> None:
     with contextlib.suppress(OSError):
-        if not in_place:
+        if may_link:
             return os.link(path, kept, follow_symlinks=False)
     partial = f"{kept}.{os.getpid()}"
     try:

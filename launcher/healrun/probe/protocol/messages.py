@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Union
 from .note import Note
 
 LARGEST_MESSAGE = 128 * 1024
+VALIDATION = "a validation"
 
 Count = int
 FileName = str
@@ -210,6 +211,12 @@ class FrameworkSave(NamedTuple):
     inexact: str | None  # why a resume from it will not be exact
 
 
+class WorkAfterSave(NamedTuple):
+    """The process has saved and not yet trained on, and begins this: VALIDATION, or to write the file at this path."""
+
+    what: FileName
+
+
 class Sidecar(NamedTuple):
     """The script has opened a small file of state beside the checkpoint of this step."""
 
@@ -345,7 +352,8 @@ Message = Union[
     Hello, IsRank, IsLauncher, IsWorker, CountersFile, StackFile, Threads, Device,
     Options, Fact, ReadSources, Wrote, MadeFolder, TemporaryFolder, Imports, ImportsEnd,
     Step, Fingerprint, Description,
-    Saving, Saved, FrameworkSave, Sidecar, BackedUp, Moved, Copied, Loaded, LoadedAgain, KeptOriginal, Unprotected,
+    Saving, Saved, FrameworkSave, WorkAfterSave, Sidecar,
+    BackedUp, Moved, Copied, Loaded, LoadedAgain, KeptOriginal, Unprotected,
     Raised, LostBatch, ChildExit, BadLoss, WeightsSound, NonFinite, NanLeftAlone, NanBehindError, Finished, HookFault,
 ]
 # fmt: on

@@ -30,15 +30,15 @@ class Note(NamedTuple):
     in_file: tuple[bool, ...] | None = None  # whether each of those was in a file that the process loaded
     with_state: int = 0  # how many of its optimizers hold any
     moments: float = 0.0  # a sample of that state
-    schedule: int | None = None  # how often its scheduler has stepped
+    schedule: int | None = None  # how often its schedulers have stepped
+    # These four are from the step's first backward pass.
     random: Mapping[str, int] = {}  # a checksum of each generator
     drawn: tuple[str, ...] = ()  # the generators that it has drawn from
     place: Place = Place()
-    loss: float | None = None  # of the step's first backward pass
-    best: Mapping[str, str] = {}  # the script's own variables that hold a best score
+    loss: float | None = None
     # The script around it.
+    best: Mapping[str, str] = {}  # the script's own variables that hold a best score
     site: str = ""  # stands for the lines of the script that are running
-    in_loop: bool = False  # one of them is in a loop
+    loops: int = 0  # that those lines are in
     lengths: Mapping[str, int] = {}  # of the files that the job has made, and appends to
     first_lengths: Mapping[str, int] = {}  # before it first did so; -1 if there was no such file
-    wrote: tuple[str, ...] = ()  # the output files that have been opened since the last save

@@ -32,8 +32,8 @@ def site(frames: list[FrameType]) -> str:
     return f"{zlib.crc32(ascii(lines).encode()):08x}"
 
 
-def in_a_loop(frames: list[FrameType]) -> bool:
-    return any(frame.f_lineno in lines for frame in frames for lines in _loops_of(frame.f_code.co_filename))
+def loops_around(frames: list[FrameType]) -> int:
+    return sum(frame.f_lineno in lines for frame in frames for lines in _loops_of(frame.f_code.co_filename))
 
 
 def variables(frames: list[FrameType], wanted: Callable[[str], object]) -> dict[str, Any]:

@@ -5,23 +5,32 @@ from __future__ import annotations
 import math
 import sys
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..protocol.note import Note
+from ..protocol.note import Note, Place
 from ..runtime import frames
 from ..runtime.guard import protective
-from . import generators, optimizers, outputs, place, runs, weights
+from . import after_save, generators, optimizers, outputs, place, runs, weights
 from .async_read import capturing
 
 _MOST_SAMPLES = 32
 _MOST_SCORES = 16
 
 
+class _Beginning(NamedTuple):
+    """This is how a step began. Its update may come some batches later, as when a GradScaler skips one."""
+
+    loss: Any
+    place: Place
+    random: dict[str, int]
+
+
 class _State:
     """This holds what a note needs from earlier moments."""
 
     def __init__(self) -> None:
-        self.loss: Any = None
+        self.awaits_backward = True  # the first of the process, or the first after a save
+        self.beginning: _Beginning | None = None
         self.loaded: set[float] | None = None  # samples of all the weights in the files that were loaded
 
 
@@ -32,15 +41,30 @@ def install() -> None:
     optimizers.install()
     generators.install()
     outputs.install()
+    after_save.install()
 
 
-def note_loss(loss: Any) -> None:
+def note_save() -> None:
+    _state.awaits_backward = True
+    after_save.begin()
+
+
+@protective
+def note_backward(loss: Any) -> None:
+    place.note_backward()
+    after_save.end()
+    if not _state.awaits_backward or capturing():
+        return
+    _state.awaits_backward = False
     part = weights.local(loss[0] if isinstance(loss, (list, tuple)) and loss else loss)
-    _state.loss = part if part is not None and part.numel() == 1 else None
+    value = part.clone() if part is not None and part.numel() == 1 else None
+    _state.beginning = _Beginning(value, place.now(frames.running()), generators.checksums())
 
 
-def forget_loss() -> None:
-    _state.loss = None
+def note_update() -> None:
+    _state.awaits_backward = False
+    _state.beginning = None
+    after_save.end()
 
 
 def note_loaded(tensors: list[Any]) -> None:
@@ -57,21 +81,22 @@ def at_save() -> Note | None:
 def before_update(optimizer: Any) -> Note | None:
     if optimizer is None:
         return _of_the_script(frames.running())
-    note = _take(runs.enter(optimizer), _state.loss)
+    note = _take(runs.enter(optimizer), _state.beginning)
     if not (note and _state.loaded):
         return note
     return note._replace(in_file=tuple(sample in _state.loaded for sample in note.samples))
 
 
-def _take(run: runs.Run, loss: Any) -> Note | None:
+def _take(run: runs.Run, beginning: _Beginning | None) -> Note | None:
     running = frames.running()
-    lead = run.lead()
+    members = runs.current_optimizers()
+    lead = next(iter(members), None)  # not the first that stepped, which may be another after a resume
     if capturing() or lead is None:
         return _of_the_script(running)
     rate = lead.param_groups[0].get("lr")
     trained = runs.current_weights()
-    states = list(map(optimizers.state_in, runs.current_optimizers()))
-    random = generators.checksums()
+    states = list(map(optimizers.state_in, members))
+    loss, where, random = beginning or _Beginning(None, place.now(running), generators.checksums())
     return _of_the_script(running)._replace(
         lr=None if rate is None else float(rate),
         stateful=bool(optimizers.state_in(lead)),
@@ -82,10 +107,10 @@ def _take(run: runs.Run, loss: Any) -> Note | None:
         samples=tuple(map(weights.sample, _spread(trained))),
         with_state=sum(map(bool, states)),
         moments=math.fsum(weights.sample(value) for each in states for value in each),
-        schedule=optimizers.schedule_of(lead),
+        schedule=optimizers.schedule_of(members),
         random=random,
-        drawn=generators.drawn(random),
-        place=place.now(running),
+        drawn=generators.drawn(generators.checksums()),
+        place=where,
         loss=float(loss) if loss is not None and math.isfinite(loss) else None,
         best=_best_scores(running),
     )
@@ -94,10 +119,9 @@ def _take(run: runs.Run, loss: Any) -> Note | None:
 def _of_the_script(running: list[FrameType]) -> Note:
     return Note(
         site=frames.site(running),
-        in_loop=frames.in_a_loop(running),
+        loops=frames.loops_around(running),
         lengths=outputs.lengths(),
         first_lengths=outputs.first_lengths(),
-        wrote=outputs.since_save(),
     )
 
 

@@ -12,6 +12,7 @@ from ..runtime import channel, events, frames
 from ..runtime.guard import guarded
 from ..runtime.hooks import on_import, patch
 
+_MOST_LOOKED_AT = 1000  # a script may make an optimizer for each sample
 _NAMES_A_RUN = re.compile(r"(fold|trial|stage|phase|round|run|seed|split|task)(_(i|id|idx|index|num))?")
 _NEEDS_NO_COUNT = ("ExponentialLR",)  # its next rate follows from the optimizer's own
 
@@ -66,8 +67,13 @@ def state_in(optimizer: Any) -> list[Any]:
     return []
 
 
-def schedule_of(optimizer: Any) -> int | None:
-    """Return how often the optimizer's scheduler has stepped."""
+def schedule_of(optimizers: list[Any]) -> int | None:
+    """Return how often their schedulers have stepped in all, or None if they have none."""
+    counts = [count for count in map(_schedule_of, optimizers) if count is not None]
+    return sum(counts) if counts else None
+
+
+def _schedule_of(optimizer: Any) -> int | None:
     own = [each for each in _state.schedulers if getattr(each, "optimizer", None) is optimizer]
     counts = [getattr(each, "last_epoch", None) for each in own if type(each).__name__ not in _NEEDS_NO_COUNT]
     return max((count for count in counts if type(count) is int), default=None)
@@ -86,11 +92,14 @@ def note_made(optimizer: Any) -> None:
 
 @guarded
 def _origin() -> Origin:
+    number = next(_state.numbers)
+    if number > _MOST_LOOKED_AT:
+        return Origin({"optimizer": str(number)}, in_loop=True)
     running = frames.running()
     found = frames.variables(running, _NAMES_A_RUN.fullmatch)
     labels = {name: str(value) for name, value in found.items() if type(value) is int and "." not in name}
-    labels.update(site=frames.site(running), optimizer=str(next(_state.numbers)))
-    return Origin(labels, frames.in_a_loop(running))
+    labels.update(site=frames.site(running), optimizer=str(number))
+    return Origin(labels, frames.loops_around(running) > 0)
 
 
 def _patch_schedulers(module: Any) -> None:

@@ -17,6 +17,7 @@ from ..runtime import channel, ranks
 from ..runtime.counters import counters
 from ..runtime.hooks import on_audit
 from ..runtime.plan import PLAN
+from . import after_save
 
 # A log tells the story of every attempt, so it is no result.
 _LOG = re.compile(r"(?<![a-z])(log|logs|logging|tfevents|stdout|stderr)(?![a-z])|\.(out|err|lock|pid|pyc)$")
@@ -26,7 +27,6 @@ _NOT_THE_SCRIPTS = re.compile(
 _APPENDS = "appends to "  # begins the name under which the supervisor keeps such a file for later attempts
 _MOST_APPENDED = 32
 _MOST_MADE = 1000
-_MOST_SINCE_SAVE = 16
 
 
 class _State:
@@ -36,7 +36,6 @@ class _State:
         self.made: set[str] = set()
         # With their lengths before that. It has only those that the job has made: others may be shared with other jobs.
         self.appended: dict[str, int] = {}
-        self.since_save: dict[str, None] = {}  # a set that keeps its order
         self.handles: dict[str, weakref.WeakSet[Any]] = {}  # by path, of those that are held open
 
 
@@ -53,14 +52,6 @@ def is_log(path: str) -> bool:
 
 def is_scratch(path: str) -> bool:
     return bool(_NOT_THE_SCRIPTS.search(path))
-
-
-def note_save() -> None:
-    _state.since_save.clear()
-
-
-def since_save() -> tuple[str, ...]:
-    return tuple(_state.since_save)
 
 
 def lengths() -> dict[str, int]:
@@ -86,8 +77,7 @@ def _opening(given: Any, mode: Any, flags: int) -> None:
         channel.fact("writes_results", channel.reported("writes_results") or path)
     if ranks.in_loader_worker():
         return
-    if len(_state.since_save) < _MOST_SINCE_SAVE:
-        _state.since_save[path] = None
+    after_save.note(path)
     if len(_state.made) < _MOST_MADE and (flags & os.O_TRUNC or not os.path.exists(path)):
         _state.made.add(path)
     if appends and path in _state.made and ranks.rank() == 0:

@@ -70,6 +70,7 @@ def enter(optimizer: Any) -> Run:
     current = _state.current
     if run and run is not current:
         run.takes_turns = True
+        _state.of_optimizer.update(dict.fromkeys(current_optimizers(), run))
     elif not run and current and (current.takes_turns or _takes_over(current, optimizer)):
         run = current
     elif not run:

@@ -25,7 +25,7 @@ from ..runtime.counters import counters
 from ..runtime.guard import protective
 from ..runtime.hooks import on_import, patch
 from ..runtime.plan import PLAN
-from . import notes, optimizers, outputs, place, runs
+from . import notes, optimizers, runs
 from .async_read import capturing
 
 # The first update after a resume has the checkpoint's learning rate; a scheduler that was reset shows in the second.
@@ -84,7 +84,7 @@ def in_training_thread() -> bool:
 
 def describe_next_steps() -> None:
     _state.describe_until = counters.counts[Counter.STEPS] + _STEPS_DESCRIBED
-    outputs.note_save()
+    notes.note_save()
 
 
 @protective
@@ -137,11 +137,11 @@ def _count_backward(loss: Any) -> None:
     _state.backward_thread = _this_thread()
     count_compiled_update()
     counts = counters.counts
-    place.note_backward()
-    if counts[Counter.STEPS] < _state.describe_until and counts[Counter.BACKWARDS] == _state.backwards_at_last_step:
-        notes.note_loss(loss)
-        if _state.counts_late or (not counts[Counter.STEPS] and compiler.is_in_use()):
-            _state.before_update = notes.before_update(runs.likely_next())
+    notes.note_backward(loss)
+    may_be_compiled = _state.counts_late or (not counts[Counter.STEPS] and compiler.is_in_use())
+    is_described = counts[Counter.STEPS] < _state.describe_until
+    if may_be_compiled and is_described and counts[Counter.BACKWARDS] == _state.backwards_at_last_step:
+        _state.before_update = notes.before_update(runs.likely_next())
     events.before_backward.emit()
     if counts[Counter.BACKWARDS] == 1 and not optimizers.every():
         _describe(1)  # a script that updates its weights by hand has made its first step by now
@@ -245,7 +245,7 @@ def _describe(number: int, optimizer: Any = None, before: Note | None = None) ->
     if number <= _state.describe_until:
         awaited = number == 1 and (PLAN.late["is_restart"] or PLAN.late["scout"])
         note = before or notes.before_update(optimizer) or Note()
-        notes.forget_loss()
+        notes.note_update()
         channel.send(Step(time.monotonic(), number, awaited, note))
         if awaited:  # an attempt that is not to train ends here, before it can overwrite anything
             channel.await_reply(_SECONDS_TO_AWAIT_VERDICT)
