@@ -1,11 +1,13 @@
 """Figures as people read them."""
 
+import math
+
 
 def size(count: float) -> str:
     for unit, name in (1 << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"):
         if count >= unit:
             return f"{count / unit:.1f} {name}"
-    return f"{count / 1024:.0f} KiB"
+    return f"{math.ceil(count / 1024)} KiB"
 
 
 def plural(count: int, noun: str) -> str:

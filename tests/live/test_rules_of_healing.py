@@ -66,8 +66,10 @@ def test_a_checkpoint_goes_only_to_the_run_that_saved_it(run, style, redone_from
     assert job.attempts[0]["steps_lost"] == 15 - redone_from
 
 
-def test_a_resume_option_that_every_run_obeys_stops_the_job(run):
-    assert run(FOLDS, args="--style every_fold --kill-at 6").fails().says("loaded fold0.pt again, for another run")
+@pytest.mark.parametrize("load", ["torch.load(args.resume)", "first = torch.load(args.resume) if not fold else first"])
+def test_a_resume_option_that_every_run_obeys_stops_the_job(run, load):
+    source = FOLDS.replace("state = torch.load(args.resume)", f"state = {load}")
+    assert run(source, args="--style every_fold --kill-at 6").fails().says("used fold0.pt again, for another run")
 
 
 def test_a_sweep_keeps_its_diverging_trial(run):
@@ -206,6 +208,36 @@ def test_a_restart_from_zero_keeps_what_it_overwrites_in_any_format(train, clean
     job = train(pickles, VALIDATES, KILL_AT_10).succeeds()
     assert [pickle.loads(Path(path).read_bytes()) for path in kept(job, "last.pkl")] == [8]
     assert (job.result["weights"], (job.out / "history.csv").read_text().split()) == (clean, list("0123"))
+
+
+def test_a_table_that_is_opened_anew_only_at_the_start_has_no_row_twice(train):
+    rows = """
+        table = None
+        def after_step():
+            global table
+            table = table or open("steps.csv", "a" if args.resume else "w")
+            print(step, file=table, flush=step > 8)
+            if step == 10 and once():
+                die()
+    """
+    assert (train(rows).succeeds().folder / "steps.csv").read_text().split() == [str(n) for n in range(1, 17)]
+
+
+def test_a_table_to_which_another_program_has_added_is_never_cut(train):
+    shares = """
+        def after_step():
+            if step == 10 and once():
+                os.system("echo other >> out/history.csv")
+                die()
+    """
+    job = train(VALIDATES, shares, "def in_validation(): time.sleep(0.06)").succeeds()
+    assert (job.out / "history.csv").read_text().split() == ["0", "1", "other", "2", "3"]
+
+
+def test_the_checkpoint_of_an_unfinished_job_is_kept_from_another_command(train):
+    one_file = "def save(): torch.save(state(), OUT / 'last.pt')"
+    train(one_file, KILL_AT_10, flags="--max-restarts 0").fails()
+    assert [torch.load(path)["step"] for path in kept(train(one_file, args="--epochs 1").succeeds(), "last.pt")] == [8]
 
 
 def test_a_job_that_never_trained_does_not_write_its_results_twice(run, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from healrun.checkpoints.compare import DROPPED_OPTIMIZER, Circumstances, Match, Refusal, compare
+from healrun.checkpoints.compare import DROPPED_OPTIMIZER, Circumstances, Match, Refusal, compare, next_of_the_run
 from healrun.probe.protocol.note import Note, Place
 
 FIRST_RUN = {"site": "a", "optimizer": "0", "fold": "0"}
@@ -64,14 +64,14 @@ MID_EPOCH = SAVED._replace(place=Place(1, 4, 10, {"step": 14}))
 @pytest.mark.parametrize(
     "saved, place, expected",
     [
-        (SAVED, Place(2, 1, 10, {"step": 21}), Match.EXACT),
+        (SAVED, Place(2, 1, 10, {"step": 21}), Match.EQUIVALENT),
         (SAVED, Place(1, 1, 10, {"step": 21}), Match.ALTERING),
         (SAVED, Place(3, 1, 10, {"step": 21}), Refusal.SKIPS),
-        (MID_EPOCH, Place(1, 5, 10, {"step": 15}), Match.EXACT),
-        (MID_EPOCH, Place(1, 1, 6, {"step": 15}), Match.EXACT),  # its loader leaves out what was done
+        (MID_EPOCH, Place(1, 5, 10, {"step": 15}), Match.EQUIVALENT),
+        (MID_EPOCH, Place(1, 1, 6, {"step": 15}), Match.EQUIVALENT),  # its loader leaves out what was done
         (MID_EPOCH, Place(1, 1, 10, {"step": 15}), Match.ALTERING),
         (MID_EPOCH, Place(2, 1, 10, {"step": 15}), Refusal.SKIPS),
-        (SAVED, Place(counters={"step": 21}), Match.EXACT),
+        (SAVED, Place(counters={"step": 21}), Match.EQUIVALENT),
         (SAVED, Place(counters={"step": 26}), Refusal.SKIPS),
         (SAVED, Place(), Match.UNVERIFIED),
     ],
@@ -82,7 +82,7 @@ def test_with_no_update_after_the_save_the_next_place_is_worked_out(saved, place
 
 def test_a_split_batch_is_at_the_same_place_although_its_counters_and_loss_differ():
     split = {"place": Place(2, 1, 20, {"step": 41}), **OTHER_LOSS}
-    assert outcome(split, other_batches=True) == Match.EXACT
+    assert outcome(split, other_batches=True) == Match.EQUIVALENT
     assert outcome({**split, "place": Place(3, 2, 20)}, other_batches=True) == Refusal.SKIPS
 
 
@@ -91,8 +91,8 @@ def test_a_split_batch_is_at_the_same_place_although_its_counters_and_loss_diffe
     [
         (FIRST_RUN, 0.8, Refusal.OTHER_RUN),
         (FIRST_RUN, 0.7, Match.EXACT),  # the same loss proves the same data
-        ({**FIRST_RUN, "fold": "2"}, None, Match.EXACT),  # it has skipped the folds that are done
-        ({"site": "a", "optimizer": "2"}, None, Match.EXACT),  # it has passed through them
+        ({**FIRST_RUN, "fold": "2"}, None, Match.EQUIVALENT),  # it has skipped the folds that are done
+        ({"site": "a", "optimizer": "2"}, None, Match.EQUIVALENT),  # it has passed through them
         ({**FIRST_RUN, "fold": "1", "optimizer": "1"}, None, Refusal.OTHER_RUN),
     ],
 )
@@ -119,12 +119,27 @@ def test_the_note_of_an_earlier_release_still_shows_a_dropped_optimizer():
 
 
 def test_a_learning_rate_that_moved_on_by_its_schedule_is_not_called_reset():
-    assert outcome({"lr": 0.01}, after=None, first_lr=1.0) == Match.EXACT
-    assert outcome({"lr": 1.0}, after=None, first_lr=1.0) == Match.ALTERING
+    assert outcome({"lr": 0.01}, after=None, first=Note(lr=1.0)) == Match.EQUIVALENT
+    assert outcome({"lr": 1.0}, after=None, first=Note(lr=1.0)) == Match.ALTERING
 
 
 def test_with_no_loader_a_save_inside_the_loop_over_batches_does_not_end_an_epoch():
     saved = SAVED._replace(place=Place(epoch=1, counters={"step": 20}))
     next_epoch = {"place": Place(epoch=2, counters={"step": 20}), "loops": 2}
-    assert outcome(next_epoch, saved._replace(loops=1), after=None) == Match.EXACT
+    assert outcome(next_epoch, saved._replace(loops=1), after=None) == Match.EQUIVALENT
     assert outcome(next_epoch, saved._replace(loops=2), after=None) == Refusal.SKIPS
+
+
+def test_a_save_outside_the_loop_over_batches_ends_its_epoch_however_many_are_left():
+    next_epoch = {"place": Place(2, 1, 10), "loops": 2}
+    assert outcome(next_epoch, MID_EPOCH._replace(loops=1), after=None) == Match.EQUIVALENT
+
+
+def test_a_best_score_that_has_only_changed_is_not_called_forgotten():
+    assert outcome({"best": {"best": "0.8"}}) == Match.EXACT
+    assert outcome({"best": {"best": "0.8"}}, first=Note(best={"best": "0.8"})) == Match.ALTERING
+
+
+def test_the_first_update_of_a_run_on_the_side_is_not_what_a_resume_is_compared_with():
+    probe = AFTER._replace(run=1, begins_run=True, samples=(5.0,), labels={"site": "b"})
+    assert (next_of_the_run(SAVED, probe, AFTER), next_of_the_run(SAVED, probe, probe)) == (None, probe)

@@ -52,3 +52,15 @@ def test_a_line_is_known_to_be_in_a_loop():
     assert frames.loops_around(frames.running()[:1]) == 0
     for _ in range(1):
         assert frames.loops_around(frames.running()[:1]) == 1
+
+
+def test_the_rest_of_a_loop_is_told_to_be_work_or_not():
+    def look():
+        running = frames.running()[1:2]
+        return frames.end_their_loops(running), frames.loop_variables(running)
+
+    for _rate, _decay in [(1, 2)]:
+        before_work = look()
+        before_a_print = look()
+        print(before_work)
+    assert (before_work, before_a_print[0]) == ((False, {"_rate", "_decay"}), True)

@@ -81,7 +81,7 @@ def test_the_list_has_every_kind_of_file():
         ("far/model.pt", "pinned", 5, "unknown", "stopped"),
         ("a/x.pt", "backup", None, "unknown", "unknown"),
     }
-    assert "  logs/scores.csv (step 7, unknown, 0 KiB): it was in the way" in checkpoints.as_text(
+    assert "  logs/scores.csv (step 7, unknown, 1 KiB): it was in the way" in checkpoints.as_text(
         checkpoints.entries(Path.cwd())
     )
 

@@ -8,6 +8,8 @@ from enum import Enum
 from ..probe.protocol.note import Note, Place
 
 DROPPED_OPTIMIZER = "the script did not restore the optimizer's state"
+_UNKNOWN = Note()
+_LARGEST_SCORE = 1e8  # more stands for no score yet
 
 
 class Match(str, Enum):
@@ -44,7 +46,7 @@ class Circumstances:
     sharded: bool = False  # what an optimizer holds changes with the moment, and with the number of ranks
     other_batches: bool = False  # a remedy has changed them
     step_is_unsure: bool = False  # a thread saved, while training went on
-    first_lr: float | None = None  # of the whole job
+    first: Note = _UNKNOWN  # from before the job's very first update
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def compare(saved: Note | None, after: Note | None, now: Note, given: Circumstan
     where = Where.SAME if same_loss or given.by_framework else _where(then, now, bool(after), given)
     if where is Where.AHEAD:
         return Verdict(differences=(_places(then.place, now.place),), refusal=Refusal.SKIPS)
-    altered = [*_lost_state(then, now, bool(after), given), *_forgotten_best(then, now, bool(after))]
+    altered = [*_lost_state(then, now, bool(after), given), *_forgotten_best(then, now, given.first)]
     if where is Where.BEHIND:
         altered.insert(0, f"the script repeats data: {_places(then.place, now.place)}")
     if differing:
@@ -96,8 +98,16 @@ def compare(saved: Note | None, after: Note | None, now: Note, given: Circumstan
     knows_best = any(map(_is_a_score, then.best.values())) and then.best.items() <= now.best.items()
     if same_loss and not (given.other_batches or math.isclose(then.loss or 0, now.loss or 0, rel_tol=0.1)):
         unrestored.append("the loss scale")
-    match, reason = _match(where, unrestored, same_loss is False and not given.other_batches)
+    match, reason = _match(where, unrestored, None if given.other_batches else same_loss)
     return Verdict(match, reason, None, where, knows_best).altered_by(*altered)
+
+
+def next_of_the_run(saved: Note | None, after: Note, now: Note) -> Note | None:
+    """Return `after`, unless it is of a run on the side, such as a linear probe, and the saved run is what goes on."""
+    if not (saved and after.begins_run and saved.samples):
+        return after
+    goes_on = now.samples == saved.samples and now.labels.get("site") == saved.labels.get("site")
+    return None if goes_on and now.samples != after.samples else after
 
 
 def changed_rate(then: float | None, now: float | None) -> list[str]:
@@ -133,11 +143,14 @@ def where_from(then: Place, now: Place, other_batches: bool = False) -> Where:
 def _where(then: Note, now: Note, has_after: bool, given: Circumstances) -> Where:
     if has_after:
         return where_from(then.place, now.place, given.other_batches)
-    # With no loader, only the loops around a save show that it was made in the middle of an epoch.
-    in_mid_epoch = not then.place.batches and then.loops >= now.loops > 0
-    if in_mid_epoch and then.place.epoch is not None and (now.place.epoch or 0) > then.place.epoch:
+    # The loops around a save show whether the pass was over, also where there is no loader, or it is not used up.
+    saved = then.place
+    in_later_epoch = saved.epoch is not None and (now.place.epoch or 0) > saved.epoch
+    if in_later_epoch and then.loops < now.loops:
+        saved = saved._replace(batch=saved.batches)
+    elif in_later_epoch and now.loops and not saved.batches:
         return Where.AHEAD
-    return _where_after_save(then.place, now.place, given.other_batches)
+    return _where_after_save(saved, now.place, given.other_batches)
 
 
 def _where_after_save(saved: Place, now: Place, other_batches: bool) -> Where:
@@ -214,28 +227,31 @@ def _lost_state(then: Note, now: Note, has_after: bool, given: Circumstances) ->
     elif not (given.sharded or math.isclose(then.moments, now.moments, rel_tol=1e-6)):
         yield "the optimizer's state differs from that at the save"
     # A scheduler may step between a save and the next update. But it does not go back to the job's very first rate.
-    if has_after or (given.first_lr is not None and not changed_rate(given.first_lr, now.lr)):
+    if has_after or (given.first.lr is not None and not changed_rate(given.first.lr, now.lr)):
         yield from changed_rate(then.lr, now.lr)
     if then.schedule is not None and now.schedule is not None and now.schedule < then.schedule:
         yield f"the scheduler is at its step {now.schedule:,}, where it was at {then.schedule:,}"
 
 
-def _forgotten_best(then: Note, now: Note, has_after: bool) -> Iterator[str]:
+def _forgotten_best(then: Note, now: Note, first: Note) -> Iterator[str]:
+    """Any other change may come from a validation that the script makes as it resumes."""
     for name, score in then.best.items():
         value = now.best.get(name, score)
-        if _is_a_score(score) and value != score and (has_after or not _is_a_score(value)):
+        if _is_a_score(score) and value != score and (value == first.best.get(name) or not _is_a_score(value)):
             yield f"the script forgot its best score: {name} is {value}, where it was {score}"
 
 
 def _is_a_score(text: str) -> bool:
-    return text not in ("None", "0", "-1", "inf", "-inf", "nan")
+    return text not in ("None", "0", "-1") and abs(float(text)) < _LARGEST_SCORE
 
 
-def _match(where: Where, unrestored: list[str], other_loss: bool) -> tuple[Match, tuple[str, ...]]:
+def _match(where: Where, unrestored: list[str], same_loss: bool | None) -> tuple[Match, tuple[str, ...]]:
     if where is not Where.SAME:
         return Match.UNVERIFIED, ("its place in the data cannot be told",)
     if unrestored:
-        return Match.EQUIVALENT, (f"the script does not restore {' or '.join(unrestored)}",)
-    if other_loss:
+        return Match.EQUIVALENT, (f"it differs in {' and '.join(unrestored)}",)
+    if same_loss is None:  # the script may have generators of its own
+        return Match.EQUIVALENT, ("there is no earlier loss at this step to show that its random draws are the same",)
+    if not same_loss:
         return Match.UNVERIFIED, ("its first loss differs from the one at that step before",)
     return Match.EXACT, ()

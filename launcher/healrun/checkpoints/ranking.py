@@ -80,6 +80,8 @@ def _is_whole(saved: SavedCheckpoint, every: Sequence[SavedCheckpoint]) -> bool:
     if alike := [files for files in earlier if any(file.role in roles for file in files)]:
         return not set.intersection(*(_missing(files, roles) for files in alike))
     sharded = any(_SHARD.search(os.path.basename(file.path)) for file in saved.sound_files)
+    if not saved.stopped_there and any(looks_temporary(file.path) for file in saved.sound_files):
+        return False  # it was yet to be renamed
     return saved.holds("weights") and not (sharded and len({rank for rank, _ in roles}) < saved.world_size)
 
 

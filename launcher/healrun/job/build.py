@@ -63,9 +63,8 @@ def run_job(settings: Settings, command: Sequence[str], drill: Drill | None = No
             drill.report = core.journal.report
 
         exchange = CheckpointExchange(cluster, job, checkpoints.sharing, lease, checkpoints.wait_for_checks)
-        key = (
-            None if drill else state_file.command_key(settings, os.environ)
-        )  # a drill neither continues nor is continued
+        # A drill neither continues nor is continued.
+        key = None if drill else state_file.command_key(settings, os.environ)
         leader, leaders_watchers = _leader(settings, key, core, checkpoints, job, lease, allocation)
         _listen(core, job, exchange, leader)
         cluster.listen(requests.HOLD, checkpoints.tracker.backups.hold)
@@ -76,7 +75,8 @@ def run_job(settings: Settings, command: Sequence[str], drill: Drill | None = No
             sharing = SharingWatcher(context, cluster, job, checkpoints.tracker, exchange)
             return [sharing, *leaders_watchers(context)] if cluster.leading else [sharing]
 
-        attempts = AttemptBuilder(settings, core, machine, checkpoints, job_watchers, drill)
+        look_back = LookBack(key, settings.continues, core.loop, core.signals, core.console.say)
+        attempts = AttemptBuilder(settings, core, machine, checkpoints, job_watchers, drill, look_back.unfinished_files)
         before = BeforeAttempt(
             cluster, job, checkpoints.restorer, machine.gpus, attempts.build, settings.master_port, core.warn
         )
@@ -85,7 +85,6 @@ def run_job(settings: Settings, command: Sequence[str], drill: Drill | None = No
         )
         ender = NodeEnder(cluster.me.id, job, checkpoints.restorer, lease, core.signals)
         agent = NodeAgent(cluster, job, ender, core.loop, core.signals, settings.shutdown_timeout)
-        look_back = LookBack(key, settings.continues, core.loop, core.signals, core.console.say)
         cluster.handle(requests.INSPECT, agent.inspect)
         cluster.handle(requests.STOP_RANKS, after.stop_ranks)
         cluster.handle(requests.GET_SNAPSHOT, lambda _: job.snapshot())

@@ -50,6 +50,7 @@ class AttemptBuilder:
     checkpoints: CheckpointParts
     job_watchers: Callable[[AttemptContext], list[Watcher]]  # those that concern the whole job
     drill: Drill | None
+    unfinished_files: list[str]  # of other jobs in the folder; they are known before the first attempt
     output_folders: list[str] = field(default_factory=list)
 
     def build(self, order: Start) -> Attempt:
@@ -93,7 +94,12 @@ class AttemptBuilder:
             resume=ResumeArgs(self.checkpoints.restorer.chosen, self.settings.resume_arg, state.script),
             gpus=self.machine.gpus.choice(plan),
             drill=DrillPlan(began=self.drill.began, folder=originals) if self.drill else None,
-            left_behind=LeftBehind(since=state.began, until=time.time(), folder=str(self.core.journal.folder)),
+            left_behind=LeftBehind(
+                since=state.began,
+                until=time.time(),
+                of_other_jobs=self.unfinished_files,
+                folder=str(self.core.journal.folder),
+            ),
         )
 
     def _watchers(self, context: AttemptContext, spec: LaunchSpec, saves: OpenSaves, nodes: list[str]) -> list[Watcher]:

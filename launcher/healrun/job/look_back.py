@@ -1,5 +1,6 @@
 """Before a job's first attempt, each node looks for earlier jobs of its command in its folder."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,9 @@ from . import kept_files, past_jobs
 from .kept_files import Kind
 from .past_jobs import Life, PastJob
 
+_MOST_OTHER_JOBS = 10
+_MOST_FILES = 100  # the plan travels in one environment variable
+
 
 class LookBack:
     """This answers the leader's questions about earlier jobs. It reads in a thread, since the disk may be slow."""
@@ -25,6 +29,7 @@ class LookBack:
         self, command: str | None, continues: bool, loop: EventLoop, signals: Signals, say: Callable[[str], None]
     ) -> None:
         """`command` is the key of this node's command, or None if earlier jobs are not its concern."""
+        self.unfinished_files: list[str] = []  # the last good checkpoints of other jobs, whatever their commands
         self._command = command
         self._continues = continues
         self._loop = loop
@@ -45,6 +50,7 @@ class LookBack:
         return self._loop.in_thread(partial(snapshot_of, self._found[job]))
 
     def _search(self) -> Iterator[EarlierJob]:
+        self.unfinished_files[:] = itertools.islice(_unfinished_files(), _MOST_FILES) if self._command else ()
         for job in past_jobs.latest(Path.cwd(), self._command) if self._command else ():
             self._found[job.id] = job
             earlier = self._describe(job)
@@ -69,6 +75,12 @@ class LookBack:
         best = job.best
         checkpoint = Checkpoint(best.path_for(), best.step) if best else None
         return EarlierJob(job.id, job.written, job.saved.snapshot.state.began, checkpoint, running=life is Life.RUNNING)
+
+
+def _unfinished_files() -> Iterator[str]:
+    for job in itertools.islice(past_jobs.latest(Path.cwd()), _MOST_OTHER_JOBS):
+        if job.saved and not job.saved.succeeded and (best := job.best):
+            yield from (file.path for file in best.sound_files if file.stamp in (None, storage.stamp(file.path)))
 
 
 def snapshot_of(job: PastJob) -> JobSnapshot:

@@ -208,6 +208,7 @@ class StoredNote(Struct):
     best: dict[str, str]
     site: str
     loops: int
+    ends_loops: bool
     lengths: dict[str, int]
     first_lengths: dict[str, int]
 

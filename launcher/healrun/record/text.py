@@ -121,6 +121,8 @@ def set_aside(entry: dict[str, Any]) -> str:
 
 def _way_back(details: dict[str, Any]) -> str:
     start = f"resume from {short(details['pinned'])}" if details["pinned"] else "start again"
+    if details["name"] == "resume":
+        return f"to go back: mend the script's resume, and {start}"
     return f"to go back: {start}, with --strict"
 
 

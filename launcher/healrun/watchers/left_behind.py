@@ -8,6 +8,7 @@ import psutil
 
 from ..checkpoints import storage
 from ..checkpoints.catalog import Catalog
+from ..probe.protocol.files import TABLES, is_best_model
 from ..probe.protocol.messages import KeptOriginal, Message
 from ..probe.protocol.note import Note
 from ..ranks.probed_process import ProbedProcess
@@ -16,7 +17,6 @@ from ..system.text import short
 from .watcher import AttemptContext, Watcher
 
 _MOST_RECORDED = 200  # in one attempt. The rest lie in the same folder
-_TABLES = (".csv", ".tsv", ".jsonl")
 
 
 class LeftBehindWatcher(Watcher):
@@ -33,7 +33,7 @@ class LeftBehindWatcher(Watcher):
     def on_message(self, process: ProbedProcess, message: Message) -> None:
         if not isinstance(message, KeptOriginal) or message.for_drill or message.path in self._kept:
             return
-        is_best = "best" in os.path.basename(message.path).lower()
+        is_best = is_best_model(message.path)
         if is_best and self.script_knows_best:
             return storage.discard(message.kept)
         if len(self._kept) >= _MOST_RECORDED:
@@ -50,7 +50,7 @@ class LeftBehindWatcher(Watcher):
 
     def begun_afresh(self) -> list[str]:
         """Say which tables a resumed script has emptied on its way to its first step."""
-        sizes = {path: (_size(path), _size(kept)) for path, kept in self._kept.items() if path.endswith(_TABLES)}
+        sizes = {path: (_size(path), _size(kept)) for path, kept in self._kept.items() if path.endswith(TABLES)}
         return [
             f"the script began {short(path)} afresh, and its earlier rows are in {short(self._kept[path])}"
             for path, (size, earlier) in sizes.items()
@@ -73,7 +73,9 @@ class LeftBehindWatcher(Watcher):
             except OSError as error:
                 self.context.warn(f"{short(path)} will have some rows twice, as it cannot be cut: {error.strerror}")
                 continue
-            self._write("set_aside", path=path, to=to, flaw="had rows of the steps that are made again")
+            entry = {"path": path, "to": to, "flaw": "had rows of the steps that are made again"}
+            self._write("set_aside", **entry)
+            self.context.warn(f"{short(path)} is cut back to the steps that stand; the whole is kept as {short(to)}")
 
 
 def _size(path: str) -> int:

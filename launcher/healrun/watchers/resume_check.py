@@ -52,7 +52,7 @@ class ResumeCheck(Watcher):
             case Step():
                 self._note_step(process, message)
             case LoadedAgain():
-                summary = f"the script loaded {short(message.path)} again, for another run than the one that saved it"
+                summary = f"the script used {short(message.path)} again, for another run than the one that saved it"
                 advice = "make the script resume only the run that saved the checkpoint"
                 self._finding = Diagnosis(Cause.BAD_CONFIG, None, summary, facts=Facts(not_resumed=advice))
 

@@ -15,6 +15,7 @@ from ..checkpoints.compare import (
     changed_rate,
     compare,
     is_no_further,
+    next_of_the_run,
     where_from,
 )
 from ..checkpoints.model import SavedCheckpoint, passed_over
@@ -57,7 +58,7 @@ class ResumeJudge:
     def first_update(self, source: SavedCheckpoint, now: Note, rank: ProbedProcess) -> Diagnosis | None:
         """The rank waits meanwhile. A diagnosis says that it must not go on."""
         self._source = source
-        after = source.after[0] if source.after else None
+        after = next_of_the_run(source.note, source.after[0], now) if source.after else None
         verdict = compare(source.note, after, now, self._circumstances(source))
         if verdict.refusal:
             return self._refuse(source, verdict.refusal, verdict.differences)
@@ -77,7 +78,7 @@ class ResumeJudge:
         where = where_from(first.place, now.place, self._has_other_batches)
         if where is Where.AHEAD or now.with_state > first.with_state:
             self._accept(Verdict(differences=("the script went on from files that healrun cannot check",)))
-        elif where is Where.SAME or (first.samples and first.samples == now.samples):
+        elif first.labels == now.labels and (where is Where.SAME or (first.samples and first.samples == now.samples)):
             self._left_behind.cut_back(first, now, rank)
 
     def second_update(self, now: Note) -> Diagnosis | None:
@@ -108,7 +109,14 @@ class ResumeJudge:
         note = source.note
         if source.after:
             return self._refuse(source, Refusal.SKIPS, ("it exited, where the job had trained on",))
-        if not (note and note.loops) or source.sealed or source.stopped_there or source.by_framework:
+        if (
+            not note
+            or not note.loops
+            or note.ends_loops
+            or source.sealed
+            or source.stopped_there
+            or source.by_framework
+        ):
             return None
         self._catalog.reject(source, passed_over("the work after it was cut short"))
         summary = f"the script exited at once, so what follows the save of {short(source.path_for())} never ran"
@@ -120,13 +128,12 @@ class ResumeJudge:
         return any(remedy.grade != Grade.EXACT for remedy in self._context.plan.remedies)
 
     def _circumstances(self, source: SavedCheckpoint) -> Circumstances:
-        first = self._tracker.first_note
         return Circumstances(
             by_framework=source.by_framework,
             sharded=self._context.probes.facts.sharded,
             other_batches=self._has_other_batches,
             step_is_unsure=source.background,
-            first_lr=first.lr if first else None,
+            first=self._tracker.first_note or Note(),
         )
 
     def _work_skipped(self, source: SavedCheckpoint) -> list[str]:
@@ -155,9 +162,10 @@ class ResumeJudge:
 def _would_fail_alike(saved: SavedCheckpoint, refused: SavedCheckpoint, refusal: Refusal) -> bool:
     """Each try costs a start of the job, so those that are sure to fail are spared it."""
     note = saved.note
-    if not (note and refused.note) or saved.flaw:
+    if not (note and refused.note and refused.after) or saved.flaw:  # else the proof may only have been lacking
         return False
-    if refusal is Refusal.OTHER_RUN:  # with no note from after the save, the proof may just have been lacking
-        return bool(refused.after) and note.run > 0
-    in_mid_pass = bool(note.place.batches) and note.place.batch != note.place.batches
-    return refusal is Refusal.SKIPS and in_mid_pass and note.site == refused.note.site
+    if refusal is Refusal.OTHER_RUN:
+        return note.run > 0
+    epoch = note.place.epoch
+    in_mid_epoch = epoch is not None and bool(saved.after) and saved.after[0].place.epoch == epoch
+    return refusal is Refusal.SKIPS and in_mid_epoch and note.site == refused.note.site

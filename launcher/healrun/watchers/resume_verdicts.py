@@ -11,7 +11,7 @@ from ..record.warnings import Warn
 from ..system.console import Console
 
 _LEADS = {
-    Match.EQUIVALENT: "the resume is equivalent, and not exact",
+    Match.EQUIVALENT: "the resume is equivalent",
     Match.UNVERIFIED: "the resume is not verified",
     Match.ALTERING: "the resume alters the experiment",
 }

@@ -57,7 +57,7 @@ def _load(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _holds_a_model(saved: Any, target: Any) -> bool:
     if not steps.trained() or ranks.in_loader_worker() or not path_of(target):
         return False
-    return bool(Contents(saved).kinds)
+    return Contents(saved).has_trained_state()
 
 
 @protective

@@ -19,6 +19,7 @@ _MODEL = re.compile(r"(^|_)(model|module|net|network|state_dict|params|generator
 _GRADIENTS = re.compile(r"(^|_)grad(ient)?s?(_|$)")
 _PLACE = re.compile(r"(^|_)(step|epoch|iter|iteration)s?(_|$)")
 _DEEPEST = 4
+_MOST_COMPARED = 16
 _MOST_VISITS = 200_000  # a file of results may hold millions of values
 _LONGEST_LIST = 32  # a list of optimizers is short; a list of predictions is not worth walking
 _MANY_WEIGHTS = 2000
@@ -69,6 +70,14 @@ class Contents:
         is_live = any(weights.address(tensor) in self._trained for tensor in self.tensors)
         trained = runs.current_weights()
         return "optimizer" not in self.kinds and not is_live and bool(trained) and not weights.with_nan(trained)
+
+    def has_trained_state(self) -> bool:
+        """Tell this by the values themselves, and not by the names that they are saved under."""
+        if "optimizer" in self.kinds or any(weights.address(tensor) in self._trained for tensor in self.tensors):
+            return True
+        first_of_shape = {tensor.shape: tensor for tensor in reversed(self.tensors)}
+        alike = [weight for weight in runs.current_weights() if weight.shape in first_of_shape][:_MOST_COMPARED]
+        return any(weights.sample(weight) == weights.sample(first_of_shape[weight.shape]) != 0 for weight in alike)
 
     def first_nan(self) -> str | None:
         return next((name for name, tensor in self._tensors if weights.has_nan(tensor)), None)

@@ -15,7 +15,7 @@ from ..runtime.guard import guarded, protective
 from ..runtime.hooks import on_audit, on_import, patch
 from ..runtime.plan import PLAN
 from ..runtime.source import users_files
-from ..training import notes, steps
+from ..training import notes, runs, steps, weights
 from . import backups
 from .contents import Contents
 
@@ -30,6 +30,7 @@ class _State:
 
     def __init__(self) -> None:
         self.loads = 0
+        self.given: dict[str, set[float]] = {}  # samples of the weights in each file that it was told to resume from
         self.sites: dict[str, set[str]] = {}  # for each file that was loaded before training, the lines that did it
         self.last_opened: Any = None  # the file that a buffer was most likely read from
 
@@ -42,6 +43,7 @@ def install() -> None:
     on_audit("open", _opening)
     events.error_details.subscribe(_name_failed_file)
     events.first_step.subscribe(_look_for_loading_code)
+    events.later_run.subscribe(_check_later_run)
 
 
 def was_loaded(path: str) -> bool:
@@ -116,7 +118,18 @@ def _report(loaded: Any, source: Any, opened: Any) -> None:
         _state.sites.setdefault(path, set()).add(frames.site(frames.running()))
     channel.send(Loaded(path=path, content_id=content_id, kinds=sorted(contents.kinds)))
     if PLAN.is_ready and PLAN.late["resuming"] and ranks.rank() == 0:
-        notes.note_loaded(contents.tensors)
+        samples = set(map(weights.sample, contents.tensors))
+        notes.note_loaded(samples)
+        if path and PLAN.late["told_to_resume"] and is_checkpoint(path):
+            _state.given[path] = samples
+
+
+def _check_later_run() -> None:
+    """A script may load its checkpoint once, and apply it to each of its runs."""
+    run = runs.current()
+    for path, samples in _state.given.items() if run and run.origin.in_loop and not run.takes_turns else ():
+        if all(weights.sample(weight) in samples for weight in runs.current_weights()):
+            channel.send(LoadedAgain(path))
 
 
 def _note_later_load(path: str | None) -> None:

@@ -12,7 +12,7 @@ import stat
 import zlib
 from typing import Any
 
-from ..protocol.files import PRIVATE, folders_above, hidden_folder
+from ..protocol.files import PRIVATE, folders_above, hidden_folder, is_best_model
 from ..protocol.messages import KeptOriginal, Unprotected
 from ..runtime import channel, events
 from ..runtime.hooks import on_audit
@@ -71,11 +71,12 @@ def _keep(path: str, replaced: bool = False, in_place: bool = False) -> None:
 def _place_for(path: str, status: os.stat_result, replaced: bool) -> str | None:
     """Return where a file is to be kept, or None if it was not left behind, or is not worth keeping."""
     left = PLAN.late["left_behind"]
-    if not (left["since"] <= status.st_mtime < left["until"] and stat.S_ISREG(status.st_mode)):
+    is_of_a_job = left["since"] <= status.st_mtime or path in left["of_other_jobs"]
+    if not (is_of_a_job and status.st_mtime < left["until"] and stat.S_ISREG(status.st_mode)):
         return None
     name = os.path.basename(path)
     # A resumed script goes on to replace what it has loaded, and to rotate old checkpoints away.
-    in_due_course = PLAN.late["resuming"] and "best" not in name.lower()
+    in_due_course = PLAN.late["resuming"] and not is_best_model(path)
     if not status.st_size or (in_due_course and (not replaced or loads.was_loaded(path))):
         return None
     folder = left["folder"]

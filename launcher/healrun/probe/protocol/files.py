@@ -11,6 +11,7 @@ from typing import IO, Any
 HIDDEN = ".healrun"
 BACKUP_SUFFIX = ".spare"
 PRIVATE = 0o700  # the mode of a job's folder in there. Backups may lie outside a folder that shields the originals
+TABLES = (".csv", ".tsv", ".jsonl")
 MOST_FILES_A_SAVE = 20_000  # that are reported and protected, for each rank
 
 _STEP_FOLDER = re.compile(r"(tmp.)?(checkpoint|ckpt|(global.)?step|epoch|iter(ation)?)[-_=]?\d+(.tmp)?")
@@ -87,6 +88,10 @@ def holds_state(path: str) -> bool:
     folder, name = os.path.split(path.lower())
     likely = _STATE.search(name) or _COUNTER.fullmatch(name) or is_step_folder(folder)
     return bool(likely and not _RESULTS.search(name))
+
+
+def is_best_model(path: str) -> bool:
+    return "best" in "/".join(path.lower().split(os.sep)[-2:])
 
 
 def pattern_of(path: str) -> str:

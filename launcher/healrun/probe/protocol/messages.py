@@ -256,7 +256,7 @@ class Loaded(NamedTuple):
 
 
 class LoadedAgain(NamedTuple):
-    """The lines that loaded the checkpoint to resume from have loaded it once more, for another run."""
+    """The script has taken the checkpoint that it was told to resume from once more, for another run."""
 
     path: FileName
 

@@ -40,5 +40,6 @@ class Note(NamedTuple):
     best: Mapping[str, str] = {}  # the script's own variables that hold a best score
     site: str = ""  # stands for the lines of the script that are running
     loops: int = 0  # that those lines are in
+    ends_loops: bool = False  # no work follows them in those loops
     lengths: Mapping[str, int] = {}  # of the files that the job has made, and appends to
     first_lengths: Mapping[str, int] = {}  # before it first did so; -1 if there was no such file

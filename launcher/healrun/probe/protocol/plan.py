@@ -26,6 +26,7 @@ class LeftBehind(TypedDict):
 
     since: float
     until: float
+    of_other_jobs: Sequence[str]  # the last good checkpoints of unfinished ones, however old
     folder: str
 
 

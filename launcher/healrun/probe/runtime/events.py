@@ -35,6 +35,7 @@ before_backward = Event[Callable[[], object]]()
 loss_queued = Event[Callable[[Any], object]]()  # with the tensor, which the GPU may not have computed yet
 loss_read = Event[Callable[[int, float], object]]()  # with its step, and its value
 first_step = Event[Callable[[], object]]()
+later_run = Event[Callable[[], object]]()  # before its first update
 before_step = Event[Callable[[int], object]]()  # with its number
 
 # Files.

@@ -6,11 +6,20 @@ import functools
 import sys
 import zlib
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from .source import is_users_code
 
 _IS_A_FUNCTION = 0x1  # inspect.CO_OPTIMIZED
+_NO_WORK = ("print", "info", "debug", "barrier", "wait_for_everyone", "empty_cache", "format", "item", "join")
+
+
+class _Loop(NamedTuple):
+    """This is a loop in the user's source."""
+
+    lines: range
+    variables: list[str]
+    last_work: int  # the line at which its last statement that calls anything begins
 
 
 def running() -> list[FrameType]:
@@ -33,7 +42,16 @@ def site(frames: list[FrameType]) -> str:
 
 
 def loops_around(frames: list[FrameType]) -> int:
-    return sum(frame.f_lineno in lines for frame in frames for lines in _loops_of(frame.f_code.co_filename))
+    return sum(len(_loops_around(frame)) for frame in frames)
+
+
+def end_their_loops(frames: list[FrameType]) -> bool:
+    """Tell whether the loops around these lines do nothing more after them, apart from logging and waiting."""
+    return all(loop.last_work <= (frame.f_lineno or 0) for frame in frames for loop in _loops_around(frame))
+
+
+def loop_variables(frames: list[FrameType]) -> set[str]:
+    return {name for frame in frames for loop in _loops_around(frame) for name in loop.variables}
 
 
 def variables(frames: list[FrameType], wanted: Callable[[str], object]) -> dict[str, Any]:
@@ -72,8 +90,12 @@ def _attributes_of(value: Any) -> dict[str, Any]:
         return {}
 
 
+def _loops_around(frame: FrameType) -> list[_Loop]:
+    return [loop for loop in _loops_of(frame.f_code.co_filename) if frame.f_lineno in loop.lines]
+
+
 @functools.lru_cache(maxsize=64)
-def _loops_of(path: str) -> list[range]:
+def _loops_of(path: str) -> list[_Loop]:
     import ast
     import linecache
     import warnings
@@ -85,4 +107,24 @@ def _loops_of(path: str) -> list[range]:
     except (SyntaxError, ValueError):
         return []
     loops = [node for node in ast.walk(tree) if isinstance(node, (ast.For, ast.While, ast.ListComp, ast.DictComp))]
-    return [range(loop.lineno, (loop.end_lineno or 0) + 1) for loop in loops]
+    return list(map(_describe_loop, loops))
+
+
+def _describe_loop(loop: Any) -> _Loop:
+    import ast
+
+    def is_work(node: Any) -> bool:
+        called = node.func if isinstance(node, ast.Call) else None
+        name = getattr(called, "attr", None) or getattr(called, "id", None)
+        return isinstance(node, ast.Raise) or (called is not None and name not in _NO_WORK)
+
+    def begins_at(statement: Any) -> int:
+        """Only the head of a compound statement counts, since its body's statements have lines of their own."""
+        heads = [node for node in ast.iter_child_nodes(statement) if not isinstance(node, ast.stmt)]
+        has_work = is_work(statement) or any(is_work(node) for head in heads for node in ast.walk(head))
+        return int(statement.lineno) if has_work else 0
+
+    targets = [each.target for each in getattr(loop, "generators", [loop]) if hasattr(each, "target")]
+    names = [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
+    last_work = max((begins_at(node) for node in ast.walk(loop) if isinstance(node, ast.stmt)), default=0)
+    return _Loop(range(loop.lineno, (loop.end_lineno or 0) + 1), names, last_work)

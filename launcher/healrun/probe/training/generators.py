@@ -18,7 +18,7 @@ def install() -> None:
 
 def checksums() -> dict[str, int]:
     torch = sys.modules["torch"]
-    found = {"torch": _checksum(torch.get_rng_state().tolist())}
+    found = {"torch": _of_torch()}
     if torch.cuda.is_initialized():
         found["cuda"] = _checksum(torch.cuda.get_rng_state().tolist())
     if random := sys.modules.get("random"):
@@ -38,6 +38,10 @@ def drawn(now: dict[str, int]) -> tuple[str, ...]:
     return tuple(name for name in now if _untouched.get(name) != now[name])
 
 
+def _of_torch() -> int:
+    return zlib.crc32(bytes(sys.modules["torch"].get_rng_state().tolist()))
+
+
 def _checksum(state: Any) -> int:
     return zlib.crc32(repr(state).encode())
 
@@ -52,9 +56,11 @@ def _begin_pass(real: Any, iterator: Any, /, *args: Any, **kwargs: Any) -> None:
 
 @guarded
 def _is_untouched() -> bool:
-    return bool(_untouched) and checksums()["torch"] == _untouched["torch"]
+    if "torch" in _untouched and _of_torch() != _untouched["torch"]:
+        del _untouched["torch"]  # so that later passes cost nothing
+    return "torch" in _untouched
 
 
 @guarded
 def _pass_over_draw() -> None:
-    _untouched["torch"] = checksums()["torch"]
+    _untouched["torch"] = _of_torch()

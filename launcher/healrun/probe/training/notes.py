@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..protocol.note import Note, Place
 from ..runtime import frames
 from ..runtime.guard import protective
-from . import after_save, generators, optimizers, outputs, place, runs, weights
+from . import after_save, generators, optimizers, outputs, place, runs, tables, weights
 from .async_read import capturing
 
 _MOST_SAMPLES = 32
@@ -31,7 +31,7 @@ class _State:
     def __init__(self) -> None:
         self.awaits_backward = True  # the first of the process, or the first after a save
         self.beginning: _Beginning | None = None
-        self.loaded: set[float] | None = None  # samples of all the weights in the files that were loaded
+        self.loaded: set[float] = set()  # samples of all the weights in the files that were loaded
 
 
 _state = _State()
@@ -67,8 +67,8 @@ def note_update() -> None:
     after_save.end()
 
 
-def note_loaded(tensors: list[Any]) -> None:
-    _state.loaded = {*(_state.loaded or ()), *map(weights.sample, tensors)}
+def note_loaded(samples: set[float]) -> None:
+    _state.loaded |= samples
 
 
 @protective
@@ -110,7 +110,7 @@ def _take(run: runs.Run, beginning: _Beginning | None) -> Note | None:
         schedule=optimizers.schedule_of(members),
         random=random,
         drawn=generators.drawn(generators.checksums()),
-        place=where,
+        place=place.with_true_counters(where, run.number, run.steps),
         loss=float(loss) if loss is not None and math.isfinite(loss) else None,
         best=_best_scores(running),
     )
@@ -119,9 +119,10 @@ def _take(run: runs.Run, beginning: _Beginning | None) -> Note | None:
 def _of_the_script(running: list[FrameType]) -> Note:
     return Note(
         site=frames.site(running),
+        ends_loops=frames.end_their_loops(running),
         loops=frames.loops_around(running),
-        lengths=outputs.lengths(),
-        first_lengths=outputs.first_lengths(),
+        lengths=tables.lengths(),
+        first_lengths=tables.first_lengths(),
     )
 
 

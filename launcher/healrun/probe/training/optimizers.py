@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import weakref
+import zlib
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -96,10 +97,21 @@ def _origin() -> Origin:
     if number > _MOST_LOOKED_AT:
         return Origin({"optimizer": str(number)}, in_loop=True)
     running = frames.running()
-    found = frames.variables(running, _NAMES_A_RUN.fullmatch)
-    labels = {name: str(value) for name, value in found.items() if type(value) is int and "." not in name}
+    counted = frames.loop_variables(running)
+    found = frames.variables(running, lambda name: name in counted or _NAMES_A_RUN.fullmatch(name))
+    labels = {name: _digest(value) for name, value in found.items() if _is_plain(value) and "." not in name}
     labels.update(site=frames.site(running), optimizer=str(number))
     return Origin(labels, frames.loops_around(running) > 0)
+
+
+def _is_plain(value: Any) -> bool:
+    """Tell whether it reads the same in every process."""
+    items = value.values() if type(value) is dict else value if type(value) in (tuple, list) else [value]
+    return len(items) < 100 and all(type(item) in (int, float, str, bool, type(None)) for item in items)
+
+
+def _digest(value: Any) -> str:
+    return f"{zlib.crc32(ascii(value).encode()):08x}"
 
 
 def _patch_schedulers(module: Any) -> None:

@@ -14,7 +14,9 @@ from ..runtime import frames
 _EPOCH = re.compile(r"(cur_|current_|i_)?(epoch|ep)(_(i|id|idx|index))?")
 _STEP = re.compile(
     r"((cur|current|global|train)_)?(step|it|itr|iter|iteration|update)(_(num|idx|count))?|num_updates|completed_steps"
+    r"|(i_)?episode"
 )
+_MOST_STEPS_A_COUNT = 16  # as with a GAN's critic
 
 
 class _Batch:
@@ -31,6 +33,8 @@ class _State:
     def __init__(self) -> None:
         self.given = _Batch()
         self.trained_on = _Batch()
+        self.last: tuple[int, int, Place] = (0, 0, Place())  # the run, its steps and its place, at the last note
+        self.false_counters: set[str] = set()
 
 
 _state = _State()
@@ -57,6 +61,17 @@ def now(running: list[FrameType]) -> Place:
         batches=_length(sampler),
         counters=_numbers(running, _STEP),
     )
+
+
+def with_true_counters(place: Place, run: int, steps: int) -> Place:
+    """Leave out the variables that have not kept rising with the steps, such as the length of an episode."""
+    last_run, last_steps, last = _state.last
+    _state.last = run, steps, place
+    if (last_run, last.epoch) == (run, place.epoch):
+        least_rise = (steps - last_steps) // _MOST_STEPS_A_COUNT
+        rises = {name: count - last.counters[name] for name, count in place.counters.items() if name in last.counters}
+        _state.false_counters.update(name for name, rise in rises.items() if rise < least_rise)
+    return place._replace(counters={name: n for name, n in place.counters.items() if name not in _state.false_counters})
 
 
 def _numbers(running: list[FrameType], names: re.Pattern[str]) -> dict[str, int]:

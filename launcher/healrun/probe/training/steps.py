@@ -25,7 +25,7 @@ from ..runtime.counters import counters
 from ..runtime.guard import protective
 from ..runtime.hooks import on_import, patch
 from ..runtime.plan import PLAN
-from . import notes, optimizers, runs
+from . import notes, optimizers, runs, tables
 from .async_read import capturing
 
 # The first update after a resume has the checkpoint's learning rate; a scheduler that was reset shows in the second.
@@ -226,6 +226,8 @@ def _count_step(optimizer: Any, closure: Any = None, before: Note | None = None)
     number = counters.counts[Counter.STEPS] + 1
     _describe(number, optimizer, before)
     if run:
+        if run.number and not run.steps:
+            events.later_run.emit()
         run.steps += 1
     events.before_step.emit(number)
     counters.counts[Counter.BATCHES_AT_STEP] = counters.counts[Counter.BATCHES]
@@ -249,3 +251,4 @@ def _describe(number: int, optimizer: Any = None, before: Note | None = None) ->
         channel.send(Step(time.monotonic(), number, awaited, note))
         if awaited:  # an attempt that is not to train ends here, before it can overwrite anything
             channel.await_reply(_SECONDS_TO_AWAIT_VERDICT)
+            tables.note_cut()
