@@ -133,6 +133,18 @@ def test_three_nan_checkpoints_in_a_row_are_passed_over(train, clean, way):
     assert (job.result["weights"], redone(job)) == (clean, 4)
 
 
+def test_an_open_checkpoint_is_not_lost_for_want_of_room_to_copy_it(train, clean):
+    no_room = """
+        import shutil
+        def copy2(*_, **__): raise OSError(28, "No space left on device")
+        shutil.copy2 = copy2
+        readers = []
+        def after_epoch(): readers.append(open(OUT / "latest.pt", "rb"))
+    """
+    job = train(SAVES["path"], LOADS_LATEST, TORN_AT_EPOCH_2, no_room).succeeds()
+    assert (job.result["weights"], redone(job)) == (clean, 8)
+
+
 def test_rotation_neither_loses_the_last_good_one_nor_meets_ours(train, clean):
     job = train(ROTATES, TORN_AT_EPOCH_2).succeeds()
     assert (job.result["weights"], redone(job), set_aside(job)) == (clean, 8, ["epoch_2.pt"])

@@ -33,7 +33,7 @@ def framework(start, tmp_path):
             job = run("-".join(faults), launch, **faults).succeeds()
             assert job.result == (calm.result if exact else pytest.approx(calm.result, rel=1e-6)), job.console
             assert job.steps.count(back_to) == 1 and job.attempts[-1]["resumed_from"], job.console
-            assert not job.says("not exact"), job.console
+            assert job.attempts[-1]["resume"]["grade"] != "altering", job.console
             assert job.attempts[-1]["from_standby"] == ("OOM_FROM" in faults), job.console
             return job
 
@@ -69,7 +69,7 @@ def test_lightning_resumes_splits_and_says_when_it_cannot_be_exact(framework):
     job = healed(4, exact=False, KILL_AT=6, OOM_FROM=9)
     assert job.remedies == [["resume"], ["split_batch", "resume"]]
     assert job.says("writes to a new folder, out/lightning_logs/version_1")
-    assert healed.run("mid", SAVE_EVERY=3, KILL_AT=7).succeeds().says("not exact: from the middle of an epoch")
+    assert healed.run("mid", SAVE_EVERY=3, KILL_AT=7).succeeds().says("ALTERED by resume: from the middle of an epoch")
 
 
 def test_pytorch_lightning_starting_its_own_ranks(framework):

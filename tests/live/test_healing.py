@@ -121,7 +121,7 @@ def test_each_attempt_has_a_fresh_store(run):
         print("count", store.add("visits", 1), "restarts", os.environ["TORCHELASTIC_RESTART_COUNT"])
         os._exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
     """
-    job = run(source, f"--master-port {free_port()}").succeeds()
+    job = run(source, f"--max-restarts 1 --master-port {free_port()}").succeeds()
     assert "count 1 restarts 0" in job.console and "count 1 restarts 1" in job.console
     assert job.says("restarted from zero")
 
@@ -268,7 +268,7 @@ def test_a_data_set_may_index_with_a_whole_batch(train, clean):
 
 def test_a_record_that_cannot_be_written_does_not_cost_the_job(run, tmp_path):
     (tmp_path / ".healrun").touch()
-    job = run("import os; os._exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')").succeeds()
+    job = run("import os; os._exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')", "--max-restarts 1").succeeds()
     assert sum("its record cannot be written" in line for line in job.said) == 1
 
 

@@ -92,7 +92,8 @@ def test_each_edit_of_the_same_file_is_warned_of(train, tmp_path):
                 die()
     """
     job = train(edited).succeeds()
-    assert sum(line.endswith("changed since the job began: helper.py") for line in job.said) == 2
+    assert job.remedies == [["edited_files", "resume"], ["resume"]]
+    assert job.says("ALTERED by edited_files: the restart will run with files that changed since the job began: helper")
 
 
 @pytest.mark.parametrize("when", ["before its import", "after its import"])

@@ -245,7 +245,7 @@ def attempt_of(writer, number, seconds):
     """It saves every second, and ends in a hang with thousands of stacks."""
     writer.write("attempt", number=number, world_size=2)
     samples, checkpoints = Pace(0), Pace(0, SECONDS_BETWEEN_ENTRIES)
-    for now in range(1, seconds):
+    for now in range(1, seconds, 1 if seconds < 3600 else 20):  # the entries of a long one are a minute apart
         if samples.take(now):
             writer.write("sample", step=now, memory=1 << 40)
         if checkpoints.take(now):

@@ -153,7 +153,7 @@ def _leader(
         ReportCollector(cluster, job, checkpoints.sharing, requeue, signals),
         FailureAnalysis(cluster, job, checkpoints.restorer, requeue, signals, settings),
         Planner(cluster, job, load_policies(warn), placer, membership, limits),
-        Starter(cluster, checkpoints.restorer, membership, requeue, signals, warn, limits.strict),
+        Starter(cluster, checkpoints.restorer, membership, requeue, signals, limits.strict),
         requeue,
         Endings(cluster, job, membership, requeue, keeper, signals),
         Continuation(cluster, job, limits),

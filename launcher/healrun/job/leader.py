@@ -65,7 +65,7 @@ class Leader:
 
         state = self.planner.next_state(diagnosis, choice, choice.placement)
         self.starter.choose_checkpoint(state, reports)
-        if problem := self.starter.run_attempt(state, choice.decision.remedies):
+        if problem := self.starter.run_attempt(state, (*self.starter.edits(reports), *choice.decision.remedies)):
             self.endings.fail(problem)
 
     def _begin(self, reports: Reports, cut_off: AllocationEnd | None) -> None:

@@ -56,6 +56,7 @@ class Requeue:
             left = state_file.read(path)
         except FileNotFoundError:
             self._warn(f"SLURM has requeued this job, but {path.parent} has no record of an earlier run")
+            self._job.count_from(0.0)  # any file may be one of that run's
             return
         except Exception as error:  # to start from zero could overwrite the checkpoints
             raise UsageError(f"cannot carry the job over from {path}: {error}; remove it to start afresh") from None

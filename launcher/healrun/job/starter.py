@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from healrun_policies import Remedy, Stop
+from healrun_policies import Grade, Remedy, Stop
 
 from ..checkpoints.restore import Restorer
 from ..cluster.cluster import Cluster
 from ..node.requests import PREPARE, START, WARNING, Preparation, Start
 from ..node.state import JobState
-from ..record.warnings import Warn
 from ..system.signals import Signals
 from ..system.text import short
 from .membership import Membership
@@ -27,7 +26,6 @@ class Starter:
         membership: Membership,
         requeue: Requeue,
         signals: Signals,
-        warn: Warn,
         strict: bool,
     ) -> None:
         self._cluster = cluster
@@ -35,21 +33,24 @@ class Starter:
         self._membership = membership
         self._requeue = requeue
         self._signals = signals
-        self._warn = warn
+        self._edits: dict[str, int] = {}  # the attempt after which each set of files was first seen changed
         self._strict = strict
 
     def why_not_restart(self, reports: Reports) -> Stop | None:
         if problem := self._restorer.out_of_reach():
             return Stop(f"{problem}, and there is no other checkpoint", "mend the file system, and resume from it")
-        changed = sorted({short(path) for report in reports.by_node.values() for path in report.changed_sources})
-        names = ", ".join(changed)
-        if changed and self._strict:
+        if self._strict and (names := _changed_sources(reports)):
             reason = f"{names} changed since the job began, and --strict forbids that"
             return Stop(reason, "undo the change, or start a new job")
-        if changed:
-            warning = f"the restart will run with files that changed since the job began: {names}"
-            self._warn(warning, once_for=f"{warning} after attempt {reports.attempt}")
         return None
+
+    def edits(self, reports: Reports) -> list[Remedy]:
+        """A restart takes up the user's edits. That is recorded as a remedy would be, once for each set of files."""
+        names = _changed_sources(reports)
+        if not names or self._edits.setdefault(names, reports.attempt) != reports.attempt:
+            return []
+        reason = f"the restart will run with files that changed since the job began: {names}"
+        return [Remedy("edited_files", Grade.ALTERING, reason, lasting=False)]
 
     def choose_checkpoint(self, state: JobState, reports: Reports) -> None:
         """Rule out the checkpoints that the next attempt must not, or cannot, resume from."""
@@ -79,3 +80,7 @@ class Starter:
         self._requeue.attempt_begins()
         cluster.order(START, Start(state, infos[first].host, ready[first].port, roles))
         return None
+
+
+def _changed_sources(reports: Reports) -> str:
+    return ", ".join(sorted({short(path) for report in reports.by_node.values() for path in report.changed_sources}))

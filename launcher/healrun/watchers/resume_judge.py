@@ -162,10 +162,10 @@ class ResumeJudge:
 def _would_fail_alike(saved: SavedCheckpoint, refused: SavedCheckpoint, refusal: Refusal) -> bool:
     """Each try costs a start of the job, so those that are sure to fail are spared it."""
     note = saved.note
-    if not (note and refused.note and refused.after) or saved.flaw:  # else the proof may only have been lacking
+    if not (note and refused.note) or saved.flaw:
         return False
     if refusal is Refusal.OTHER_RUN:
-        return note.run > 0
+        return bool(refused.after) and note.run > 0  # with no loss to compare, the proof may only have been lacking
     epoch = note.place.epoch
     in_mid_epoch = epoch is not None and bool(saved.after) and saved.after[0].place.epoch == epoch
     return refusal is Refusal.SKIPS and in_mid_epoch and note.site == refused.note.site

@@ -17,7 +17,7 @@ from ..protocol.messages import FrameworkSave
 from ..runtime import channel
 from ..runtime.guard import protective
 from ..runtime.plan import PLAN
-from ..training import steps
+from ..training import after_save, steps
 
 
 class SaveInProgress:
@@ -77,6 +77,7 @@ class Adapter:
         self._report(save, done=False)
         yield save
         self._report(save, done=True)
+        after_save.begin()
 
     def offer_split(self, batch: Any, accumulation: Any, possible: bool, second_choice: bool = False) -> None:
         """It is `possible` if the updates and the schedule would stay, and `second_choice` if options are better."""

@@ -85,7 +85,12 @@ def _keep(path: str, detach: bool = False, handle: int | None = None, copy: bool
             if detach and _can_be_replaced(path, backup):
                 _replace_with_empty(path, backup, status, linked)
             elif detach or copy or handles.writers(path) - {handle}:
-                kept_copies.separate(path, kept_copies.linked_to(path, backup) + ([] if linked else [backup]))
+                try:
+                    kept_copies.separate(path, kept_copies.linked_to(path, backup) + ([] if linked else [backup]))
+                except OSError:
+                    if not detach:
+                        raise
+                    _replace_with_empty(path, backup, status, linked)  # with no room for a copy, better seen than lost
             elif not linked:
                 return None
             return backup

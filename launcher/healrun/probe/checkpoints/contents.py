@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from ..protocol.files import holds_state
+from ..runtime import channel
 from ..runtime.guard import raised_by_signal_handler
 from ..training import optimizers, runs, steps, weights
 
@@ -53,6 +54,7 @@ class Contents:
         self._tensors: list[tuple[str, Any]] = []
         self.kinds: set[str] = set()
         self._has_place = False
+        self._has_state_dict = False
         self._visits = 0
         self._walk(saved, "", 0)
         if self._has_place and "weights" in self.kinds:
@@ -67,6 +69,8 @@ class Contents:
 
     def is_a_dump(self) -> bool:
         """Tell whether it only looks like the model. With NaN in it, it cannot be a copy of weights that are sound."""
+        if self._has_state_dict or channel.reported("sharded"):  # then the optimizer may have copies of its own
+            return False
         is_live = any(weights.address(tensor) in self._trained for tensor in self.tensors)
         trained = runs.current_weights()
         return "optimizer" not in self.kinds and not is_live and bool(trained) and not weights.with_nan(trained)
@@ -131,6 +135,7 @@ class Contents:
             for key, tensor in tensors
             if weights.address(tensor) in self._trained or (_WEIGHT.search(key) and "." in key)
         ]
+        self._has_state_dict |= bool(found) and hasattr(mapping, "_metadata")
         is_state_dict = hasattr(mapping, "_metadata") or _MODEL.search(name.lower())
         return found or (tensors if is_state_dict else [])
 

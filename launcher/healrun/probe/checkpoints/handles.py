@@ -8,13 +8,14 @@ import os
 import signal
 import stat
 
+from ..protocol.process import PLAN_VARIABLE
 from .searches import Search
 
 _OWN = "/proc/self/fd"
 
 
 def is_open(path: str) -> bool:
-    """Tell whether a process of this machine has it open under this name. The supervisor reads its backup's."""
+    """Tell whether a job's process on this machine has it open under this name."""
     return not _surely_closed(path) and (path in _open_in(_OWN).values() or path in _everywhere.of(["/proc"])[0])
 
 
@@ -60,7 +61,17 @@ def _open_in(table: str) -> dict[int, str]:
 
 
 def _open_anywhere(proc: str) -> set[str]:
-    return {path for pid in os.listdir(proc) if pid.isdigit() for path in _open_in(f"{proc}/{pid}/fd").values()}
+    """Another program, such as one that uploads the file, is better off if it goes on reading the old bytes."""
+    processes = (f"{proc}/{pid}" for pid in os.listdir(proc) if pid.isdigit())
+    return {path for process in filter(_has_a_probe, processes) for path in _open_in(f"{process}/fd").values()}
+
+
+def _has_a_probe(process: str) -> bool:
+    try:
+        with open(f"{process}/environ", "rb") as file:
+            return PLAN_VARIABLE.encode() in file.read()
+    except OSError:
+        return False
 
 
 _everywhere = Search(_open_anywhere)

@@ -17,7 +17,7 @@ from ..runtime import channel, events, ranks
 from ..runtime.compiler import compiling
 from ..runtime.guard import protective
 from ..runtime.hooks import on_audit, on_import, patch
-from ..training import notes, steps
+from ..training import after_save, notes, steps
 from . import backups, buffers, own_work, sidecars
 from .contents import Contents
 
@@ -115,6 +115,7 @@ def watched(write: Callable[[], Any], saved: Any, target: Any, until_closed: boo
             backups.overwrite_failed(target)
         if save:
             _end(save, target, complete, until_closed)
+            after_save.begin()
 
 
 @contextlib.contextmanager

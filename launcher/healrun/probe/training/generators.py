@@ -13,7 +13,7 @@ _untouched: dict[str, int] = {}  # the checksum that each would have if the run 
 
 
 def install() -> None:
-    on_import("torch.utils.data.dataloader", lambda module: patch(module._BaseDataLoaderIter, "__init__", _begin_pass))
+    on_import("torch.utils.data.dataloader", _patch_loaders)
 
 
 def checksums() -> dict[str, int]:
@@ -46,11 +46,15 @@ def _checksum(state: Any) -> int:
     return zlib.crc32(repr(state).encode())
 
 
+def _patch_loaders(module: Any) -> None:
+    patch(module._SingleProcessDataLoaderIter, "__init__", _begin_pass)
+
+
 def _begin_pass(real: Any, iterator: Any, /, *args: Any, **kwargs: Any) -> None:
     """Each pass of a loader draws a seed for its workers. With no workers, nothing uses that draw."""
     was_untouched = _is_untouched()
     real(iterator, *args, **kwargs)
-    if was_untouched and not getattr(iterator, "_num_workers", 1):
+    if was_untouched:
         _pass_over_draw()
 
 

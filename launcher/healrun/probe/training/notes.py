@@ -46,7 +46,7 @@ def install() -> None:
 
 def note_save() -> None:
     _state.awaits_backward = True
-    after_save.begin()
+    after_save.end()
 
 
 @protective

@@ -51,7 +51,7 @@ def _opening(given: Any, mode: Any, flags: int) -> None:
     if not ranks.in_loader_worker():
         after_save.note(path)
         if ranks.rank() == 0:
-            tables.note_opening(path, flags)
+            tables.note_opening(path, flags, bool(has_trained))
 
 
 def _is_inferring() -> bool:

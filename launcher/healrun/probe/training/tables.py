@@ -48,11 +48,12 @@ class _State:
 _state = _State()
 
 
-def note_opening(path: str, flags: int) -> None:
+def note_opening(path: str, flags: int, has_trained: bool) -> None:
     """The script is about to open this file for writing."""
     if len(_state.made) < _MOST_MADE and (flags & os.O_TRUNC or not os.path.exists(path)):
         _state.made.add(path)
-    if flags & os.O_APPEND and path in _state.made:
+    # A line that is added at each start, to any other kind of file, is a record of the starts.
+    if flags & os.O_APPEND and path in _state.made and (has_trained or path.endswith(TABLES)):
         _begin(path, _length_of(path))
     if path in _tables():
         _look_for_other_writers(path)
