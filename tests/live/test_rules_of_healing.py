@@ -260,11 +260,3 @@ def test_a_crash_in_pythons_shutdown_does_not_restart_a_finished_job(run, ending
     """
     job = run(source, flags="--max-restarts 0").exits(code)
     assert job.says("had finished, and then crashed with SIGABRT") == (not code)
-
-
-def test_a_torn_file_that_the_command_names_is_not_replaced_by_one_with_a_like_name(train, tmp_path):
-    train(args="--epochs 2").succeeds()
-    torn = tmp_path / "out/epoch_1.pt"
-    torn.write_bytes(torn.read_bytes()[:900])
-    job = train(args="--resume out/epoch_1.pt").fails()
-    assert (job.failures, torn.stat().st_size) == ([("corrupt_checkpoint", 0)], 900)

@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from healrun.checkpoints import storage
+from healrun.checkpoints import damage, storage
 from healrun.checkpoints.backups import Backups
 from healrun.checkpoints.catalog import Catalog
 from healrun.checkpoints.formats import flaw_in
@@ -288,3 +288,15 @@ def test_a_checkpoint_with_a_file_that_cannot_be_found_is_not_put_in_place(tmp_p
         save(tracker.catalog, step, str(path)).content_id = storage.content_id(str(path))
     path.unlink()
     assert Restorer(tracker, write=lambda *_, **__: None, warn=lambda _: None).restore("job").step == 4
+
+
+@pytest.mark.parametrize(
+    "name, given, replaceable",
+    [("model_{}.pt", False, True), ("model_{}.pt", True, False), ("seed{}.pt", False, False)],
+)
+def test_a_torn_file_gives_way_only_to_the_one_before_it_in_a_series_that_the_script_searches(
+    tmp_path, name, given, replaceable
+):
+    torch.save({"param_groups": []}, tmp_path / name.format(1))
+    (tmp_path / name.format(2)).write_bytes(b"PK\x03\x04 and no more")
+    assert damage.examine(Catalog(), str(tmp_path / name.format(2)), 1, given).replaceable == replaceable

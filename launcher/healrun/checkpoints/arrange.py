@@ -10,7 +10,7 @@ from . import storage
 from .catalog import Catalog
 from .model import TORN, File, FlawKind, Origin, SavedCheckpoint
 
-OnSetAside = Callable[[str, str, str], None]  # the path, where it went, and its flaw
+OnSetAside = Callable[[str, str, str, int | None], None]  # the path, where it went, its flaw, and its step if known
 
 
 def arrange(
@@ -67,7 +67,7 @@ class _Mover:
             flaw = file.flaw or (flaw_of_all if file.sound else TORN)
             for path in file.names:
                 if flaw and storage.is_file(path) and storage.content_id(path) not in self._sound_ids:
-                    self._set_aside(path, flaw.text)
+                    self._set_aside(path, flaw.text, saved.step)
 
     def put_good_files_back(self, chosen: SavedCheckpoint | None) -> None:
         """The chosen one comes first, and then whatever else a bad file had displaced, such as an earlier best.pt."""
@@ -95,9 +95,9 @@ class _Mover:
                 alike = next((name for name in good if pattern_of(name) == pattern_of(path)), None)
                 storage.repoint(path, alike, self._job)
 
-    def _set_aside(self, path: str, flaw: str) -> None:
+    def _set_aside(self, path: str, flaw: str, step: int | None = None) -> None:
         with contextlib.suppress(FileNotFoundError):  # another node was first
-            self._on_set_aside(path, storage.set_aside(path, self._job), flaw)
+            self._on_set_aside(path, storage.set_aside(path, self._job), flaw, step)
         self._emptied.append(path)
 
     def _put_back(self, file: File, path: str) -> None:

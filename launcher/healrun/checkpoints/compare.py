@@ -239,6 +239,7 @@ def _forgotten_best(then: Note, now: Note, first: Note) -> Iterator[str]:
         value = now.best.get(name, score)
         if _is_a_score(score) and value != score and (value == first.best.get(name) or not _is_a_score(value)):
             yield f"the script forgot its best score: {name} is {value}, where it was {score}"
+            return
 
 
 def _is_a_score(text: str) -> bool:

@@ -10,7 +10,7 @@ from .catalog import Catalog
 from .formats import flaw_in, holds_optimizer
 from .model import File, FlawKind, Origin, State
 
-_STEP = re.compile(r"((?:epoch|step|iter|iteration|checkpoint|ckpt|snapshot)[-_=]?|^)\d+", re.IGNORECASE)
+_NUMBER = re.compile(r"((?:seed|fold|rank|trial|run|expert|split|part|shard|lr)[-_=]?)?\d+(\.\d+)?", re.IGNORECASE)
 
 
 def examine(catalog: Catalog, path: str, attempt: int, given: bool) -> Facts:
@@ -43,8 +43,9 @@ def _has_stand_in(catalog: Catalog, path: str, attempt: int, given: bool) -> boo
 
 
 def _series_of(path: str) -> str:
-    """Return the name without its step. Any other number, such as a seed or a rank, makes it another file."""
-    return os.path.join(os.path.dirname(path), _STEP.sub(r"\1", os.path.basename(path)))
+    """Return the name without its step. Another seed, fold or the like makes it another series."""
+    name = _NUMBER.sub(lambda number: number[0] if number[1] else "#", os.path.basename(path))
+    return os.path.join(os.path.dirname(path), name)
 
 
 def _predecessor(damaged: str, given: bool) -> File | None:

@@ -156,8 +156,8 @@ class Restorer:
                     self._catalog.reject(saved, GONE)
         return None
 
-    def _on_set_aside(self, path: str, to: str, flaw: str) -> None:
-        self._write("set_aside", path=path, to=to, flaw=flaw)
+    def _on_set_aside(self, path: str, to: str, flaw: str, step: int | None) -> None:
+        self._write("set_aside", path=path, to=to, flaw=flaw, **({"step": step} if step else {}))
         self._warn(text.set_aside({"path": path, "to": to, "flaw": flaw}))
 
 

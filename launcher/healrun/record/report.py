@@ -95,8 +95,7 @@ def _regrade_start(attempt: dict[str, Any], checked: Event) -> None:
     """An attempt's last remedy is the start of the next, whose true grade shows only once that trains."""
     *cures, start = attempt["remedy_details"] or [{}]
     if start and checked["differences"]:
-        fix = "make the script save and restore that too" if checked["grade"] == "altering" else ""
-        start = {**start, "grade": checked["grade"], "reason": "; ".join(checked["differences"]), "fix": fix}
+        start = {**start, "grade": checked["grade"], "reason": "; ".join(checked["differences"])}
         attempt.update(remedy_details=[*cures, start], pinned=attempt["pinned"] or checked["pinned"])
 
 
