@@ -135,6 +135,18 @@ def test_a_rank_that_raised_but_cannot_exit_has_failed(train):
     assert train(HELPERS, lingers, flags=f"{QUICK} --max-restarts 0").fails().failures == [("host_oom", 0)]
 
 
+def test_a_rank_that_raised_and_is_slow_to_shut_down_is_not_outweighed_by_its_waiting_peer(train):
+    slow_exit = """
+        import atexit
+        from _healrun_probe.runtime import channel
+        def after_step():
+            if rank == 0 and step == 3:
+                atexit.register(lambda: channel._hang_up() or time.sleep(600))  # as Python does in its shutdown
+                raise MemoryError
+    """
+    assert train(slow_exit, ranks=2, flags=f"{QUICK} --max-restarts 0").fails().failures == [("host_oom", 0)]
+
+
 HONEST_WAITS = {
     "slow start-up": "def load(): time.sleep(5)\ndef in_dataset(_): time.sleep(5 * once())",
     "a slow checkpoint": """

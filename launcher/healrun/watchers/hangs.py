@@ -136,7 +136,10 @@ class HangWatcher(Watcher):
         self._publish(self._activity(), at_once=True)
         if self._stall_timeout and not (views or certain_hang):
             return inspect_others(self._loop, self.probes)
-        failed = next((rank for rank in self.probes.living_ranks if rank.uncaught and rank.fatal_error), None)
+        # Python closes the probe's line early in its shutdown, so a rank that is slow to exit already looks gone.
+        stalled_at = time.monotonic() - self._stall.seconds - _SECONDS_BETWEEN_UPDATES
+        ranks = (rank for rank in self.probes.ranks if rank.gone_at is None or rank.gone_at > stalled_at)
+        failed = next((rank for rank in ranks if rank.uncaught and rank.fatal_error), None)
         if failed and not any(view.in_debugger for view in views):
             # It raised, and then something kept its process from ending.
             self._finding = diagnose(Evidence((Exit(failed.rank or 0, 1, error=failed.fatal_error),), trained=True))
