@@ -132,7 +132,14 @@ class Trial:
     def _check(self, weights):
         reports = [_report(record) for record in self.folder.glob(".healrun/*")]
         reports.sort(key=lambda report: report["started"])
-        grades = {each["grade"] for r in reports for attempt in r["attempts"] for each in attempt["remedy_details"]}
+        # The script resumes exactly, so no grade of a resume excuses its weights.
+        grades = {
+            each["grade"]
+            for r in reports
+            for attempt in r["attempts"]
+            for each in attempt["remedy_details"]
+            if each["name"] != "resume"
+        }
         self.altered = bool(grades - {"exact"})
         error = max(abs(ours - theirs) for ours, theirs in zip(self.jobs[0].result, weights, strict=True))
         assert error < 1e-10 or self.altered, f"1: the weights are off by {error}"
