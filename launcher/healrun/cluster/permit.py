@@ -3,9 +3,9 @@
 import math
 import os
 import secrets
-import tempfile
 
 from ..probe.protocol import permit
+from ..probe.protocol.process import scratch_file
 
 
 class Permit:
@@ -13,7 +13,7 @@ class Permit:
 
     def __init__(self) -> None:
         self._token = secrets.token_hex(8)
-        self._file = _nameless_file()
+        self._file = scratch_file()
         self.extend(0)
 
     @property
@@ -28,10 +28,3 @@ class Permit:
         """Call this once the ranks are gone. A process that outlives the job is no part of it, and must not wait."""
         self.extend(math.inf)
         os.close(self._file)
-
-
-def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):  # some conda builds lack it
-        return os.memfd_create("healrun-permit")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..protocol.counters import SIZE
 from ..protocol.messages import CountersFile
+from ..protocol.process import scratch_file
 from . import channel
 
 
@@ -33,16 +34,6 @@ class Counters:
     def detach(self) -> None:
         self.counts = memoryview(bytearray(self.counts.tobytes())).cast("q")
         self.shared = False
-
-
-def scratch_file() -> int:
-    """Return the descriptor of a file that has no name, and so cannot be left behind."""
-    if hasattr(os, "memfd_create"):  # some conda builds lack it
-        return os.memfd_create("healrun")
-    import tempfile
-
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 counters = Counters()

@@ -11,9 +11,8 @@ import sys
 from typing import Any
 
 from ..protocol.messages import StackFile
-from ..protocol.process import DUMP_SIGNAL, PROBE
+from ..protocol.process import DUMP_SIGNAL, PROBE, scratch_file
 from . import channel
-from .counters import scratch_file
 from .hooks import patch
 
 _DEEPEST = 150

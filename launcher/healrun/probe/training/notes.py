@@ -94,12 +94,13 @@ def _take(run: runs.Run, beginning: _Beginning | None) -> Note | None:
     if capturing() or lead is None:
         return _of_the_script(running)
     rate = lead.param_groups[0].get("lr")
-    trained = runs.current_weights()
+    trained = optimizers.weights_of(members)
     states = list(map(optimizers.state_in, members))
-    loss, where, random = beginning or _Beginning(None, place.now(running), generators.checksums())
+    checksums = generators.checksums()
+    loss, where, random = beginning or _Beginning(None, place.now(running), checksums)
     return _of_the_script(running)._replace(
         lr=None if rate is None else float(rate),
-        stateful=bool(optimizers.state_in(lead)),
+        stateful=bool(states[0]),
         weights=weights.fingerprint(optimizers.weights_of([lead])),
         run=run.number,
         begins_run=not run.steps,
@@ -109,7 +110,7 @@ def _take(run: runs.Run, beginning: _Beginning | None) -> Note | None:
         moments=math.fsum(weights.sample(value) for each in states for value in each),
         schedule=optimizers.schedule_of(members),
         random=random,
-        drawn=generators.drawn(generators.checksums()),
+        drawn=generators.drawn(checksums),
         place=place.with_true_counters(where, run.number, run.steps),
         loss=float(loss) if loss is not None and math.isfinite(loss) else None,
         best=_best_scores(running),
