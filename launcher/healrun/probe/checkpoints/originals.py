@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import stat
 import zlib
@@ -20,6 +21,7 @@ from ..runtime.plan import PLAN
 from ..training import outputs
 from . import backups, kept_copies, loads, own_work
 
+_NOT_WORTH_KEEPING = re.compile(r"^/(dev|proc|sys)/|/(__pycache__|\.cache|\.healrun)/|\.lock$")
 _DRILL = PLAN.at_import["drill"]
 
 
@@ -46,7 +48,7 @@ def _renaming(source: Any, target: Any, source_folder: int = -1, target_folder: 
 
 
 def _keep(path: str, replaced: bool = False, in_place: bool = False) -> None:
-    if own_work.under_way() or not PLAN.is_ready or outputs.is_scratch(path) or path.endswith(".lock"):
+    if own_work.under_way() or not PLAN.is_ready or _NOT_WORTH_KEEPING.search(path):
         return
     try:
         status = os.lstat(path)
@@ -77,7 +79,7 @@ def _place_for(path: str, status: os.stat_result, replaced: bool) -> str | None:
     name = os.path.basename(path)
     # A resumed script goes on to replace what it has loaded, and to rotate old checkpoints away.
     in_due_course = PLAN.late["resuming"] and not is_best_model(path)
-    if not status.st_size or (in_due_course and (not replaced or loads.was_loaded(path))):
+    if not status.st_size or outputs.is_scratch(path) or (in_due_course and (not replaced or loads.was_loaded(path))):
         return None
     folder = left["folder"]
     is_above = os.path.dirname(os.path.dirname(folder)) in folders_above(path)
