@@ -11,7 +11,7 @@ from typer.core import TyperGroup
 
 from healrun_policies.units import plural
 
-from ..record import journal, text
+from ..record import text
 from ..record.merge import whole_report
 from ..record.page import page
 from ..system.errors import UsageError
@@ -20,6 +20,7 @@ from . import completion as completing
 from . import doctor as examining
 from . import explain as explaining
 from . import gpus as gpu_health
+from . import lookup
 from . import run as launching
 from . import status as watching
 from . import submit as submitting
@@ -45,7 +46,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _RAW = {"allow_extra_args": True, "ignore_unknown_options": True}
-Job = Annotated[str | None, typer.Argument(help="A job's id or record folder. Default: the latest here.")]
+Job = Annotated[
+    str | None, typer.Argument(help="A job's id, SLURM's id for it, or its record's folder. Default: the latest here.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -109,7 +112,7 @@ def status(
     if every:
         jobs = watching.all_jobs(Path.cwd())
         return print_json({"jobs": jobs}) if as_json else watching.show_all(jobs)
-    path = journal.find(Path.cwd(), job)
+    path = lookup.find(Path.cwd(), job)
     found = watching.stacks_of(path) if stacks else {}
     if as_json:
         return print_json({**watching.status_of(path), **({"stacks": found} if stacks else {})})
@@ -123,7 +126,7 @@ def report(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
 ) -> None:
     """Show what happened to a job: each attempt, its cause and its remedies."""
-    path = journal.find(Path.cwd(), job)
+    path = lookup.find(Path.cwd(), job)
     damaged = list[Path]()
     built = whole_report(path, damaged.append)
     for each, count in Counter(damaged).items():

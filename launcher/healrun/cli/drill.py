@@ -61,7 +61,8 @@ def drill(settings: Settings, deadline: float, command: Sequence[str]) -> int:
     problem = _problem(found)
     if not problem and settings.limits.max_restarts == 0:
         problem = _Problem("it can resume, but --max-restarts 0 would not let it; leave that out")
-    lines = [
+    lines = ["which cures are open to this job (only resume is needed):"]
+    lines += [
         f"{'yes' if there else 'no ':3}  {cure:10}  {words}" for cure, there, words in _cures(found, problem, settings)
     ]
     verdict = f"the job would NOT survive a failure: {problem.text}" if problem else "the job would survive a failure"
@@ -124,7 +125,8 @@ def _cures(found: Drill, problem: _Problem | None, settings: Settings) -> Iterat
         flag for flag, can in (("--batch-arg", now.can_set_batch), ("--accum-arg", now.can_set_accumulation)) if not can
     ]
     split = "a batch that does not fit can be split, with the same global batch"
-    yield "batch", not missing, f"name the script's option with {' and '.join(missing)}" if missing else split
+    unnamed = f"to split one that does not fit, name the script's option with {' and '.join(missing)}"
+    yield "batch", not missing, unnamed if missing else split
     if found.spare_gpus is None:
         yield "spare GPU", False, "the job used no GPU"
     elif found.spare_gpus:

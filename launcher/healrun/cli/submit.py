@@ -14,7 +14,7 @@ from typing import Any
 from ..probe.protocol.files import HIDDEN
 from ..slurm import sbatch
 from ..system.errors import UsageError
-from . import flags, rendezvous
+from . import flags, lookup, rendezvous
 
 USAGE = "healrun submit [--wait] [--dry-run] [--spare-nodes N] SBATCH_OPTIONS -- RUN_ARGUMENTS"
 HELP = f"""\
@@ -40,6 +40,8 @@ def submit(words: Sequence[str]) -> int:
     if "--help" in given or "-h" in given:
         print(HELP)
         return 0
+    if "--" not in words:
+        raise UsageError(f"put -- between sbatch's options and the script; usage: {USAGE}")
     if given[-1:] == [_SPARES]:
         raise UsageError(f"{_SPARES} needs a value")
     options = sbatch.without([word for word in given if word not in _OURS], _SPARES, _SPARES)
@@ -70,13 +72,30 @@ def submit(words: Sequence[str]) -> int:
     if answer.returncode or not found:
         sys.stdout.buffer.write(answer.stdout)
         os.unlink(path)
+        if answer.returncode and (flag := _launch_flag(options)):
+            _say(f"if you meant healrun's {flag}, put it after --")
         return 2 if answer.returncode else 0
     job = found[1].decode()
     print(job, flush=True)
-    _say(f"submitted {os.path.relpath(path)} as SLURM job {job}")
+    _say(f"submitted {os.path.relpath(path)} as SLURM job {job}{_about_the_log(options, folder, job)}")
+    lookup.note_submission(Path(folder), job)
     if found[2]:
         os.environ["SLURM_CLUSTERS"] = found[2].decode()
     return _wait(job) if "--wait" in given or "-W" in given else 0
+
+
+def _launch_flag(options: Sequence[str]) -> str | None:
+    """Return a flag of healrun's among sbatch's options. It is not refused sooner, since a site may add options."""
+    ours = {spelling for flag in (*flags.TORCHRUN, *flags.OURS) for spelling in flag.spellings}
+    return next((name for word in options if (name := word.partition("=")[0]) in ours), None)
+
+
+def _about_the_log(options: Sequence[str], folder: str, job: str) -> str:
+    """Name sbatch's default log. One who has chosen another knows where it is."""
+    if sbatch.value_of(options, "-o", "--output") or "SBATCH_OUTPUT" in os.environ:
+        return ""
+    tasks = "_*" if sbatch.value_of(options, "-a", "--array") else ""
+    return f"; its log will be {Path(folder, f'slurm-{job}{tasks}.out')}"
 
 
 def _wait(job_id: str) -> int:
@@ -103,6 +122,8 @@ def _check_launch(kind: Sequence[str], launch: Sequence[str], folder: str) -> tu
         raise UsageError(f"no script given; usage: {USAGE}")
     is_file = not (values["module"] or values["no_python"] or "exec" in kind)
     if is_file and os.path.isdir(folder) and not os.path.exists(os.path.join(folder, script[0])):
+        if re.fullmatch(r"torchrun|healrun|srun|python[0-9.]*", script[0]):
+            raise UsageError(f"leave out {script[0]!r}: after -- come only healrun's flags and the script")
         raise UsageError(f"the script {script[0]!r} does not exist")
     return values, re.sub(r"[^\w.-]", "_", os.path.basename(script[0]), flags=re.ASCII)
 
