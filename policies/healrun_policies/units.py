@@ -1,6 +1,7 @@
 """Figures as people read them."""
 
 import math
+from collections.abc import Sequence
 
 
 def size(count: float) -> str:
@@ -14,9 +15,12 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
+def listed(items: Sequence[object], most: int) -> str:
+    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
 def ranks(numbers: list[int]) -> str:
-    listed = ", ".join(map(str, numbers[:8])) + (f" and {len(numbers) - 8} more" if len(numbers) > 8 else "")
-    return f"ranks {listed}" if len(numbers) > 1 else f"rank {listed}"
+    return f"{'ranks' if len(numbers) > 1 else 'rank'} {listed(numbers, 8)}"
 
 
 def duration(seconds: float) -> str:

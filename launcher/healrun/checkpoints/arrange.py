@@ -45,7 +45,7 @@ def _stands_in_the_way(saved: SavedCheckpoint, chosen: SavedCheckpoint | None) -
         return False
     if chosen:
         return saved.step >= chosen.step
-    return not any(file.has_flaw(FlawKind.UNREADABLE) for file in saved.files)  # it may be all that the job has
+    return not saved.has_unreadable_file  # it may be all that the job has
 
 
 def _culprit(saved: SavedCheckpoint, flaw: Flaw) -> str | None:

@@ -113,7 +113,7 @@ class Backups:
         ]
         needed = {file for saved in recent for file in saved.files if not file.flaw}
         for saved in catalog.checkpoints:  # it may be read again
-            if any(file.has_flaw(FlawKind.UNREADABLE) for file in saved.files) and saved.step > catalog.best_step:
+            if saved.has_unreadable_file and saved.step > catalog.best_step:
                 needed.update(saved.files)
         # A file that is being overwritten keeps its backup until its successor has proved good.
         settled: set[str] = set()

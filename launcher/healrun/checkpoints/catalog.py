@@ -39,6 +39,9 @@ class Catalog:
         """Return the checkpoints that may be good, best first."""
         return ranking.candidates(self.checkpoints) if self._candidates is None else self._candidates
 
+    def best_candidate(self) -> SavedCheckpoint | None:
+        return next(iter(self.candidates()), None)
+
     def good(self) -> list[SavedCheckpoint]:
         """Return those that can be resumed from, best first."""
         if self._good is not None:

@@ -142,6 +142,10 @@ class SavedCheckpoint:
         return [file for file in self.files if not file.owner]
 
     @property
+    def has_unreadable_file(self) -> bool:
+        return any(file.has_flaw(FlawKind.UNREADABLE) for file in self.files)
+
+    @property
     def sound_files(self) -> list[File]:
         """Return the latest version of each file that is complete and not known to be bad."""
         return list({file.path: file for file in self.files if file.sound}.values())

@@ -1,4 +1,4 @@
-"""Says which nodes have not come to the rendezvous."""
+"""Says which nodes have not come to the rendezvous, and why no leader has."""
 
 from healrun_policies.units import plural
 
@@ -15,3 +15,7 @@ def who_is_missing(cluster: Cluster, needed: int, endpoint: str) -> str:
     troubles = [text for topic, text in cluster.troubles.items() if topic != "endpoint"]
     parts += troubles or [f"the others' logs say what keeps them from {endpoint}"]
     return "; ".join(parts)
+
+
+def why_no_leader(cluster: Cluster) -> str:
+    return "; ".join(cluster.troubles.values()) or "no node answers"

@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import os
 import shlex
+import socket
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -66,6 +67,10 @@ def other_arguments(new: NodeInfo, leader: NodeInfo) -> str | None:
             flag = int(a > 0 and new.args[a - 1].startswith("-"))
             return _differ(new, leader, _words(new.args[a - flag : b]), _words(leader.args[c - flag : d]))
     return None
+
+
+def host_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def free_name(name: str, taken: Collection[str]) -> str:

@@ -1,17 +1,15 @@
 """Brings the nodes of a `healrun doctor` together, once each has checked itself, and has them compared."""
 
 import contextlib
-import os
 import secrets
-import socket
 import sys
 import time
 from collections.abc import Callable
 from types import NoneType
 
 from ..cluster.cluster import Cluster, LeadershipLost
-from ..cluster.missing import who_is_missing
-from ..cluster.node_info import NodeInfo
+from ..cluster.missing import who_is_missing, why_no_leader
+from ..cluster.node_info import NodeInfo, host_name
 from ..cluster.topics import Request
 from ..preflight.rounds import Rounds
 from ..preflight.tester import Setup, Tester
@@ -35,7 +33,7 @@ def examine_nodes(
     """Return the lines about all nodes, and whether they were made on this one. A signal raises SystemExit."""
     loop = EventLoop(on_fault=say)
     signals = Signals(loop, STOP_SIGNALS)
-    name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    name = host_name()
     me = NodeInfo(secrets.token_hex(6), name, node_rank=rendezvous.node_rank, nodes=rendezvous.nodes, script="doctor")
     with contextlib.ExitStack() as stack:
         cluster = Cluster(loop, me, rendezvous, strict=False, warn=say)
@@ -88,15 +86,11 @@ class _Meeting:
 
     def _why_no_leader(self) -> str | None:
         cluster = self._cluster
-
-        def problem() -> str:
-            return "; ".join(cluster.troubles.values()) or "no node answers"
-
         if self._has_begun:  # the nodes would wait in vain for it to come again
             return "the node that led the check was lost, or was stopped"
-        if self._wait_to_join(lambda: cluster.leader or cluster.refusal, problem):
+        if self._wait_to_join(lambda: cluster.leader or cluster.refusal, lambda: why_no_leader(cluster)):
             return None
-        return f"after {self._rendezvous.join_timeout:g} s, {problem()}"
+        return f"after {self._rendezvous.join_timeout:g} s, {why_no_leader(cluster)}"
 
     def _lead(self) -> None:
         """The nodes that have come are compared, even if some are missing."""

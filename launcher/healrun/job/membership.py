@@ -9,7 +9,7 @@ from healrun_policies.planning.nodes import may_go_on
 
 from ..cluster.cluster import Cluster
 from ..cluster.lease import Lease
-from ..cluster.missing import who_is_missing
+from ..cluster.missing import who_is_missing, why_no_leader
 from ..cluster.node_info import NodeInfo
 from ..node.current_job import CurrentJob
 from ..node.requests import SNAPSHOT
@@ -97,7 +97,7 @@ class Membership:
             if not self._job.state.attempt and time.monotonic() > self._began + _SECONDS_BEFORE_A_WARNING:
                 self._warn("this node has joined, and waits for the others")
             return None
-        problem = "; ".join(cluster.troubles.values()) or "no node answers"
+        problem = why_no_leader(cluster)
         if self._waited() > _SECONDS_BEFORE_A_WARNING and cluster.troubles:
             self._warn(f"waiting for the other nodes: {problem}")
         if self._waited() > self._rendezvous.join_timeout + (0 if cluster.troubles else _SECONDS_BEFORE_A_WARNING):

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import socket
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from ..checkpoints.restore import Restorer
 from ..checkpoints.sharing import Sharing
 from ..checkpoints.tracker import Tracker
 from ..cluster.cluster import Cluster
-from ..cluster.node_info import NodeInfo
+from ..cluster.node_info import NodeInfo, host_name
 from ..cluster.permit import Permit
 from ..gpus.assignment import Gpus
 from ..gpus.host import Host
@@ -165,7 +164,7 @@ def _report_exit(console: Console, journal: Journal, reason: str) -> None:
 
 
 def _node_info(settings: Settings, journal: Journal) -> NodeInfo:
-    name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    name = host_name()
     info = NodeInfo(secrets.token_hex(6), name, settings.ranks, role=settings.role)
     if not (rendezvous := settings.rendezvous):
         return info

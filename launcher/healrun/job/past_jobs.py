@@ -62,7 +62,7 @@ class PastJob:
     def best(self) -> SavedCheckpoint | None:
         """Return the checkpoint that it would go on from. A lost job may not have got round to checking any."""
         catalog = self.catalog
-        return next(iter(catalog.good() or catalog.candidates()), None)
+        return catalog.best() or catalog.best_candidate()
 
 
 def latest(folder: Path, command: str = "*") -> Iterator[PastJob]:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from healrun_policies import Cause, Diagnosis, History, Plan, Remedy, Script, Stop, resume
+from healrun_policies import Cause, Diagnosis, History, Plan, Remedy, Script, Stop
 from healrun_policies.model.policy import undo
-from healrun_policies.planning.decide import RESTART, Decision, Limits
+from healrun_policies.planning.decide import Decision, Limits, next_start
 from healrun_policies.planning.gpu_remedies import ranks_with_gpus
 from healrun_policies.planning.nodes import (
     BLAMES_TO_LEAVE_OUT,
@@ -115,7 +115,7 @@ class Placer:
         if not at_fault or self._limits.spent(self._job.history):
             return None
         excluded = [exclude_node(name, why) for name, why in at_fault.items()]
-        remedies = (*excluded, resume() if diagnosis.evidence.checkpoints else RESTART)
+        remedies = (*excluded, next_start(diagnosis))
         if self._limits.forbid(remedies):
             return None
         without = Decision(remedies, warnings=decision.warnings)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from healrun_policies import Cause, Diagnosis, Failure, Plan, Policy, Stop, resume
-from healrun_policies.planning.decide import RESTART, Decision, Limits, decide
+from healrun_policies import Cause, Diagnosis, Failure, Plan, Policy, Stop
+from healrun_policies.planning.decide import Decision, Limits, decide, next_start
 from healrun_policies.planning.gpu_remedies import scout
 from healrun_policies.planning.nodes import Assignment, Placement, first_nodes, spread
 
@@ -93,6 +93,6 @@ class Planner:
 
     def _decide(self, diagnosis: Diagnosis) -> Decision:
         if self._job.continued:  # the user has decided, and that spends no restart
-            return Decision((resume() if diagnosis.evidence.checkpoints else RESTART,))
+            return Decision((next_start(diagnosis),))
         plan = self._job.state.plan_for(diagnosis.known.node or self._cluster.me.name)
         return decide(diagnosis, plan, self._job.history, self._policies, self._limits)

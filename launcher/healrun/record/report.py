@@ -92,7 +92,7 @@ def add_event(report: Report, event: Event) -> None:
         case "end":
             report.update(_pick(event, "outcome", "reason", "fix"), ended=event["time"])
             if event["outcome"] == "failed":
-                _count_steps_lost(attempts, report["checkpoint"]["step"] if report["checkpoint"] else 0)
+                _count_steps_lost(attempts, checkpoint_step(report))
 
 
 def _count_steps_lost(attempts: list[dict[str, Any]], kept: int) -> None:
@@ -137,6 +137,10 @@ def _new_attempt(event: Event) -> dict[str, Any]:
         "set_aside": [],
         "samples": [],
     }
+
+
+def checkpoint_step(report: Report) -> int:
+    return report["checkpoint"]["step"] if report["checkpoint"] else 0
 
 
 def remedies_in_force(report: Report) -> list[dict[str, Any]]:

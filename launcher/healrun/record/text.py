@@ -13,7 +13,7 @@ from healrun_policies.units import duration, plural
 
 from ..system.text import short
 from .redact import BLOT
-from .report import Report, remedies_in_force
+from .report import Report, checkpoint_step, remedies_in_force
 
 _LINES_QUOTED = 24  # with our own lines, one screen
 _NODES_NAMED = 8
@@ -177,7 +177,7 @@ def _checkpoint(report: Report) -> str:
 
 
 def _handed_over(report: Report) -> list[str]:
-    reached = report["checkpoint"]["step"] if report["checkpoint"] else 0
+    reached = checkpoint_step(report)
     states = [each["handed_over"] for each in report["attempts"] if "handed_over" in each]
     if not states or states[-1]["step"] <= reached or report["command"][1:2] == ["drill"]:  # which removes it
         return []
@@ -186,7 +186,7 @@ def _handed_over(report: Report) -> list[str]:
 
 def _ahead_of_the_replay(report: Report) -> list[str]:
     """A job that was ended for a replay may have been healthy, and then its best checkpoint has been set aside."""
-    reached = report["checkpoint"]["step"] if report["checkpoint"] else 0
+    reached = checkpoint_step(report)
     replayed = (attempt for attempt in report["attempts"] if REPLAY in attempt["remedies"])
     ahead = [(each, entry) for each in replayed for entry in each["set_aside"] if (entry["step"] or 0) > reached]
     if not ahead:

@@ -40,17 +40,17 @@ class RescuePlanner:
         self._settings = settings
         self._warn = warn
         self._failed_at = 0
-        self._base: int | None = None
+        self._went_on_from: int | None = None
 
     def take_stock(self, diagnosis: Diagnosis | None) -> None:
         """After a fault that may have spoilt the state, nothing may replay to it, not even a later --continue."""
         self._job.rescued_step = 0
         self._failed_at = diagnosis.evidence.step if diagnosis else 0
         # Whether the script resumes was a guess. If that was wrong, the other start gets one try.
-        self._base = diagnosis.known.went_on_from if diagnosis and self._base is None else None
+        self._went_on_from = diagnosis.known.went_on_from if diagnosis and self._went_on_from is None else None
         if diagnosis is None:  # the job has succeeded
             files.drop_all(self._record)
-        elif self._base is None and (why := rescue.why_spoilt(diagnosis)):
+        elif self._went_on_from is None and (why := rescue.why_spoilt(diagnosis)):
             if diagnosis.cause != Cause.RESCUE_REFUSED and files.first_logged(self._record, self._log):
                 self._warn(f"no step is rescued: {why}")
             files.drop_logs(self._record)
@@ -78,19 +78,16 @@ class RescuePlanner:
 
     def _replay(self, state: JobState, remedies: Sequence[Remedy]) -> Remedy | None:
         first = files.first_logged(self._record, self._log)
-        states = files.newest_states(self._record, self._log)
-        best = next(iter(self._catalog.candidates()), None)
-        base = best.step if best and is_a_base(best, self._settings.resume_arg, state.script) else 0
-        if first is None or "rescue" in self._settings.limits.disabled:
+        if first is None or rescue.RESCUE in self._settings.limits.disabled:
             return None
+        states = files.newest_states(self._record, self._log)
+        best = self._catalog.best_candidate()
+        sure_base = best.step if best and is_a_base(best, self._settings.resume_arg, state.script) else 0
         if not states:
-            return self._decline("no rank has handed over its state") if self._failed_at > base else None
+            return self._decline("no rank has handed over its state") if self._failed_at > sure_base else None
         step = states[0].step
-        if self._base is not None:
-            base = best.step if best and self._base else 0
-        elif best and (first > 1 or (is_made_for_resuming(best) and best.step < step)):
-            base = best.step
-        if base >= step and self._is_drill:
+        base = self._choose_base(best, sure_base, first, step)
+        if base >= step and self._is_drill:  # which is there to show a replay
             base = 0
         if base >= step:
             return None  # the checkpoint is as far on
@@ -104,6 +101,14 @@ class RescuePlanner:
             if flaw := formats.flaw_in(each.path, saved_whole=True):
                 return self._decline(f"{short(each.path)} {flaw.text}")
         return rescue.replay(step, base, self._log)
+
+    def _choose_base(self, best: SavedCheckpoint | None, sure_base: int, first_logged: int, step: int) -> int:
+        """Return the step from which the script is expected to go on: that of the best checkpoint, or 0."""
+        if not best or self._went_on_from == 0:
+            return 0
+        has_no_other_start = self._went_on_from or first_logged > 1
+        is_worth_a_try = is_made_for_resuming(best) and best.step < step
+        return best.step if has_no_other_start or is_worth_a_try else sure_base
 
     def _save_not_in_place(self, base: int, step: int, best: SavedCheckpoint | None) -> int | None:
         """Return the step of a save that is about to be set aside, or to give way to the best checkpoint."""

@@ -141,7 +141,7 @@ class RescueWatcher(Watcher):
     @property
     def _is_saved(self) -> bool:
         """Tell whether a framework has saved at this very step, as it does before a planned stop."""
-        best = next(iter(self._tracker.catalog.candidates()), None)
+        best = self._tracker.catalog.best_candidate()
         if not (best and best.by_framework and is_made_for_resuming(best)):
             return False
         return best.step >= self._tracker.base_step + self.probes.steps

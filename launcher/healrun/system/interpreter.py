@@ -35,10 +35,9 @@ def ask(
     *args: str,
     env: Mapping[str, str | None] | None = None,
     make_call: MakeCall = call_directly,
-    seconds: float = SECONDS_TO_ANSWER,
 ) -> Any:
     """Return the value that `program` leaves in `answer`, or None if it fails or is interrupted."""
-    return ask_with_errors(python, program, *args, env=env, make_call=make_call, seconds=seconds)[0]
+    return ask_with_errors(python, program, *args, env=env, make_call=make_call, seconds=SECONDS_TO_ANSWER)[0]
 
 
 def ask_with_errors(

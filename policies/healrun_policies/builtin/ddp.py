@@ -11,6 +11,7 @@ from ..model.history import History
 from ..model.plan import Grade, Plan, Remedy
 from ..model.policy import Ladder, Stop, cures, undo
 from ..model.signatures import Advice, Signature, Strength, Symptom
+from ..units import listed
 
 REMEDIES = {
     "find_unused_parameters": "DDP is given `find_unused_parameters=True`, and the unused parameters are named.",
@@ -132,5 +133,5 @@ def _brought_on_by_us(diagnosis: Diagnosis, history: History) -> bool:
 def _unused_names(diagnosis: Diagnosis, history: History) -> str:
     for seen in (diagnosis, *(failure.diagnosis for failure in history.recent)):
         if names := seen.known.unused_parameters:
-            return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+            return listed(names, 12)
     return ""

@@ -61,7 +61,7 @@ def decide(
     diagnosis: Diagnosis, plan: Plan, history: History, policies: Mapping[str, Policy], limits: Limits
 ) -> Decision:
     if diagnosis.cause == Cause.RESCUE_REFUSED:  # the restart that was granted is made after all
-        return Decision((resume() if diagnosis.evidence.checkpoints else RESTART,))
+        return Decision((next_start(diagnosis),))
     decision = _climb(diagnosis, plan, history, policies, limits)
     if (
         decision.stop
@@ -79,13 +79,17 @@ def decide(
         fixes = "; ".join(remedy.fix for remedy in decision.remedies if remedy.fix)
         return Decision(stop=replace(spent, fix=fixes or spent.fix), warnings=decision.warnings)
     cure = tuple(remedy for remedy in decision.remedies if remedy.name != "resume")
-    start = resume() if diagnosis.evidence.checkpoints else RESTART
+    start = next_start(diagnosis)
     if why := limits.forbid([start]):
         return Decision(stop=Stop(why), warnings=decision.warnings)
     if start is RESTART and limits.max_restarts is None and (stop := _would_double_results(diagnosis)):
         return Decision(stop=stop, warnings=decision.warnings)
     wait = max(remedy.wait for remedy in decision.remedies)
     return replace(decision, remedies=(*cure, replace(start, wait=wait)))
+
+
+def next_start(diagnosis: Diagnosis) -> Remedy:
+    return resume() if diagnosis.evidence.checkpoints else RESTART
 
 
 def _with_advice(stop: Stop, diagnosis: Diagnosis) -> Stop:

@@ -52,6 +52,11 @@ class Current:
         self.is_updating = False  # so the state is that of no step
         self.is_replaying = False  # and the state has yet to be put back
 
+    @property
+    def recorder(self) -> Any:
+        """Return what writes the log. A replay has nothing that does until the state is back."""
+        return getattr(self.log, "recorder", self.log)
+
     def turn_off(self) -> None:
         self.log = None
         self.is_off = True
@@ -114,3 +119,9 @@ def or_give_up(hook: Hook) -> Hook:
             return None
 
     return cast(Hook, guard)
+
+
+@or_give_up
+def tell(what: str, *args: Any) -> Any:
+    """Call this method of the recorder or the replayer, if there is one."""
+    return current.log and getattr(current.log, what)(*args)

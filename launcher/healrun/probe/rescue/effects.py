@@ -227,9 +227,9 @@ def _changed_at(path: str) -> float | None:
         return None
 
 
-def _is_new(path: str, if_absent: bool = False) -> bool:
+def _is_new(path: str) -> bool:
     changed = _changed_at(path)
-    return if_absent if changed is None else changed >= _state.began
+    return changed is not None and changed >= _state.began
 
 
 def _is_held_back(path: str) -> bool:

@@ -118,9 +118,9 @@ def _try_to_hand_over() -> str:
         return ""
     try:
         if current.log and not current.is_replaying:
-            _hold_the_script(getattr(current.log, "recorder", current.log))
+            _hold_the_script(current.recorder)
         if current.log and not current.is_replaying:
-            _hand_over(getattr(current.log, "recorder", current.log))
+            _hand_over(current.recorder)
     except Exception as error:
         return str(error).partition("\n")[0][:300] or type(error).__name__
     return ""

@@ -10,8 +10,8 @@ from ..runtime import ranks
 from ..runtime.hooks import patch
 from ..training.place import length_of
 from . import hand_over, random_states, values
-from .current import BATCH, PASS, current, or_give_up
-from .operations import is_followed, perform, tell
+from .current import BATCH, PASS, current, or_give_up, tell
+from .operations import is_followed, perform
 from .recorder import Fetched
 from .replayer import Replayer
 

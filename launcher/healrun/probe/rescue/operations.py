@@ -14,7 +14,7 @@ from ..runtime.hooks import patch
 from ..runtime.plan import PLAN
 from ..training import optimizers, steps
 from . import effects, hand_over, state, values
-from .current import BACKWARD, CALL, SAVE, UPDATE, WAIT, current, give_up, or_give_up, plan, program, refuse
+from .current import BACKWARD, CALL, SAVE, UPDATE, WAIT, current, give_up, or_give_up, plan, program, refuse, tell
 from .recorder import OTHER_OPTIMIZERS, Recorder
 from .replayer import Replayer
 
@@ -65,11 +65,6 @@ def perform(kind: str, key: Any, given: Any, compute: Callable[[], Any]) -> Any:
         result = compute()
         tell("end", kind, key, result)
         return result
-
-
-@or_give_up
-def tell(what: str, *args: Any) -> Any:
-    return current.log and getattr(current.log, what)(*args)
 
 
 @or_give_up
@@ -162,7 +157,7 @@ def _moving(real: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _sharing_buffers(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In older releases of torch, this makes even a constant buffer look changed in each forward pass."""
-    recorder: Any = None if compiling() else getattr(current.log, "recorder", current.log)
+    recorder: Any = None if compiling() else current.recorder
     is_unchanged = recorder and recorder.versions and recorder.versions == recorder.state.versions()
     try:
         return real(*args, **kwargs)
@@ -220,7 +215,10 @@ def _begin_update() -> None:
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if compiling() or not _updating or _updating.pop() is None or _updating:
+    if compiling() or not _updating:
+        return
+    _updating.pop()
+    if _updating:  # the optimizer that wraps this one has yet to end its step
         return
     if current.kind != UPDATE:
         return give_up("its optimizer does not call the closure that it is given") if current.log else None

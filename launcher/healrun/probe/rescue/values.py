@@ -16,7 +16,7 @@ from typing import Any
 from ..protocol.process import PROBE
 from ..runtime.compiler import compiling
 from . import copies, hand_over, stand_ins
-from .current import BACKWARD, CALL, READ, SCALAR, WAIT, current, or_give_up
+from .current import BACKWARD, CALL, READ, SCALAR, WAIT, current, or_give_up, tell
 from .replayer import Replayer, correct, scalar_of
 from .stand_ins import READS, StandIn, tensors_in
 
@@ -129,7 +129,7 @@ def _read(function: Any, name: str, args: Any, kwargs: Any) -> Any:
     entry = _logged(READ, site)
     is_wanted = stand_ins.is_among(args) or (current.is_replaying and name not in _SHARE_MEMORY)
     value = pickle.loads(entry.data) if entry and is_wanted else function(*args, **kwargs)
-    _note(READ, site, pickle.dumps(value, 4))
+    tell("note_value", READ, site, pickle.dumps(value, 4))
     return value
 
 
@@ -151,7 +151,7 @@ def _note_result(result: Any, name: str, args: Any) -> Any:
     if (entry := _logged(SCALAR, site)) and current.is_replaying:
         correct(result, entry.data)
     if copies.is_plain(result):
-        _note(SCALAR, site, result)
+        tell("note_value", SCALAR, site, result)
     return result
 
 
@@ -160,7 +160,7 @@ def _logged_scalar(site: int | None, like: Any) -> Any:
     if not entry:
         return None
     scalar = scalar_of(entry, like)
-    _note(SCALAR, site, scalar)
+    tell("note_value", SCALAR, site, scalar)
     return scalar
 
 
@@ -174,9 +174,9 @@ def _write(function: Any, name: str, args: Any, kwargs: Any) -> Any:
 
 def _collective(function: Any, name: str, args: Any, kwargs: Any) -> Any:
     with Inside(WAIT):
-        _tell_of_wait("begin", name)
+        tell("begin", WAIT, name)
         result = function(*args, **kwargs)
-        _tell_of_wait("end", name)
+        tell("end", WAIT, name)
         return result
 
 
@@ -186,24 +186,11 @@ def _size(tensor: Any) -> int:
 
 
 @or_give_up
-def _tell_of_wait(what: str, name: str) -> None:
-    if current.log:
-        getattr(current.log, what)(WAIT, name)
-
-
-@or_give_up
 def _logged(kind: str, site: int | None) -> Any:
     return current.log.value(kind, site) if isinstance(current.log, Replayer) else None
 
 
 @or_give_up
-def _note(kind: str, site: int | None, value: Any) -> None:
-    if current.log:
-        current.log.note_value(kind, site, value)
-
-
-@or_give_up
 def _may_write(target: Any) -> bool:
-    recorder = getattr(current.log, "recorder", current.log)
-    model = None if target is None else recorder.state.owner_of(target)
+    model = None if target is None else current.recorder.state.owner_of(target)
     return model is None or bool(current.log.note_write(model))
