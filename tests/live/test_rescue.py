@@ -255,3 +255,18 @@ def test_a_drill_tells_whether_a_script_qualifies(train, hazard):
     *_, before, last = job.console.splitlines()
     assert HAZARDS[hazard][1] in last if hazard else "the loss of any of them is covered" in before
     assert not list(job.folder.glob(".healrun/*/rescued"))
+
+
+def test_a_drill_names_what_rules_out_any_rescue(train):
+    in_a_thread = """
+        import threading
+        def train_on(x, y):
+            nn.functional.mse_loss(model(x), y).backward()
+            thread = threading.Thread(target=optimizer.step)
+            thread.start()
+            thread.join()
+            optimizer.zero_grad()
+            return True
+    """
+    job = train(in_a_thread, args="--epochs 2", flags="--rescue", launcher=[*HEALRUN, "drill"]).exits(1)
+    assert job.says("NOT qualify for --rescue: this job cannot be rescued: an optimizer steps in another thread")

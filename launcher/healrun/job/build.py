@@ -71,7 +71,9 @@ def run_job(settings: Settings, command: Sequence[str], drill: Drill | None = No
         exchange = CheckpointExchange(cluster, job, checkpoints.sharing, lease, checkpoints.wait_for_checks)
         # A drill neither continues nor is continued, and is not requeued.
         key = None if drill else state_file.command_key(settings, os.environ)
-        leader, leaders_watchers = _leader(settings, key, core, checkpoints, job, lease, None if drill else allocation)
+        leader, leaders_watchers = _leader(
+            settings, key, core, checkpoints, job, lease, None if drill else allocation, drill
+        )
         _listen(core, job, exchange, leader)
         cluster.listen(requests.HOLD, checkpoints.tracker.backups.hold)
         # From here on the event loop may run, and news from other nodes may come.
@@ -156,6 +158,7 @@ def _leader(
     job: CurrentJob,
     lease: Lease,
     allocation: Allocation | None,
+    drill: Drill | None,
 ) -> tuple[Leader, MakeWatchers]:
     """Every node has a leader's objects, since any may come to lead."""
     cluster = core.cluster
@@ -174,7 +177,7 @@ def _leader(
     if settings.rescue:
         from ..rescue.planner import RescuePlanner
 
-        rescue = RescuePlanner(job, checkpoints.tracker.catalog, settings, warn, is_drill=key is None)
+        rescue = RescuePlanner(job, checkpoints.tracker.catalog, settings, warn, drill)
     leader = Leader(
         membership,
         planned_save,

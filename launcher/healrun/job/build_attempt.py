@@ -200,9 +200,10 @@ class AttemptBuilder:
         if settings.rescue:
             from ..rescue.watcher import RescueWatcher
 
-            watchers.insert(
-                0, RescueWatcher(context, spec, tracker, core.journal, core.console, core.loop, core.signals, settings)
+            rescue = RescueWatcher(
+                context, spec, tracker, core.journal, core.console, core.loop, core.signals, settings, self.drill
             )
+            watchers.insert(0, rescue)
         if self.drill:
             watchers.append(
                 DrillWatcher(context, self.drill, core.cluster, nodes, tracker.catalog, machine.gpus, core.console)

@@ -1,4 +1,4 @@
-"""Gives the verdict of `healrun drill --rescue`."""
+"""Gives the verdict of `healrun drill --rescue`, and keeps for it why there was no rescue."""
 
 import os
 from pathlib import Path
@@ -7,11 +7,17 @@ from healrun_policies import Cause
 
 from ..probe.protocol.files import HIDDEN
 from ..probe.protocol.rescue import DRILL_STEPS
+from ..record.warnings import Warn
 from ..watchers.drill import Drill
 from . import files
 
 KILL_AT = DRILL_STEPS[1]
-_NO_RESCUE = ("this job cannot be rescued", "no step is rescued", "the state could not be handed over")  # warnings
+
+
+def say_why_no_rescue(text: str, warn: Warn, drill: Drill | None) -> None:
+    warn(text)
+    if drill:
+        drill.no_rescue = drill.no_rescue or text
 
 
 def verdict(found: Drill) -> tuple[list[str], bool]:
@@ -35,10 +41,11 @@ def verdict(found: Drill) -> tuple[list[str], bool]:
 def _problem(found: Drill) -> str | None:
     report = found.report
     attempts = report["attempts"]
-    reasons = [each["summary"] for each in attempts if each["cause"] == Cause.RESCUE_REFUSED]
-    reasons += [warning for warning in report["warnings"] if warning.startswith(_NO_RESCUE)]
-    if reasons:
-        return str(reasons[0])
+    refusals = [each["summary"] for each in attempts if each["cause"] == Cause.RESCUE_REFUSED]
+    if refusals:
+        return str(refusals[0])
+    if found.no_rescue:
+        return found.no_rescue
     if found.killed is None and report["outcome"] == "failed":
         return f"it failed by itself: {report['reason']}"
     if found.killed is None:

@@ -1,6 +1,6 @@
 """Decides, on the leader, whether the next attempt is replayed to a state that the ranks have handed over."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from healrun_policies import Cause, Diagnosis, Remedy, Script
@@ -12,10 +12,13 @@ from ..checkpoints.model import FlawKind, Origin, SavedCheckpoint
 from ..node.current_job import CurrentJob
 from ..node.state import JobState
 from ..ranks.resume_args import ResumeArgs
+from ..record.warnings import Warn
 from ..settings import Settings
 from ..system.text import short
 from ..template import Template
+from ..watchers.drill import Drill
 from . import files
+from .drill import say_why_no_rescue
 
 
 def is_made_for_resuming(saved: SavedCheckpoint) -> bool:
@@ -31,10 +34,8 @@ def is_a_base(saved: SavedCheckpoint, template: Template | None, script: Script)
 class RescuePlanner:
     """The planner looks at what an attempt has left in the job's record, and adds a replay to the next one's plan."""
 
-    def __init__(
-        self, job: CurrentJob, catalog: Catalog, settings: Settings, warn: Callable[[str], None], is_drill: bool
-    ) -> None:
-        self._is_drill = is_drill
+    def __init__(self, job: CurrentJob, catalog: Catalog, settings: Settings, warn: Warn, drill: Drill | None) -> None:
+        self._drill = drill
         self._job = job
         self._catalog = catalog
         self._settings = settings
@@ -52,7 +53,7 @@ class RescuePlanner:
             files.drop_all(self._record)
         elif self._went_on_from is None and (why := rescue.why_spoilt(diagnosis)):
             if diagnosis.cause != Cause.RESCUE_REFUSED and files.first_logged(self._record, self._log):
-                self._warn(f"no step is rescued: {why}")
+                self._decline(why)
             files.drop_logs(self._record)
         elif states := files.newest_states(self._record, self._log):
             replayed = self._job.state.plan.switches.replay
@@ -87,7 +88,7 @@ class RescuePlanner:
             return self._decline("no rank has handed over its state") if self._failed_at > sure_base else None
         step = states[0].step
         base = self._choose_base(best, sure_base, first, step)
-        if base >= step and self._is_drill:  # which is there to show a replay
+        if base >= step and self._drill:  # which is there to show a replay
             base = 0
         if base >= step:
             return None  # the checkpoint is as far on
@@ -122,5 +123,5 @@ class RescuePlanner:
         return None
 
     def _decline(self, why: str) -> Remedy | None:
-        self._warn(f"no step is rescued: {why}")
+        say_why_no_rescue(f"no step is rescued: {why}", self._warn, self._drill)
         return None

@@ -20,8 +20,10 @@ from ..system.console import Console
 from ..system.disk import Worker
 from ..system.event_loop import EventLoop
 from ..system.signals import Signals
+from ..watchers.drill import Drill
 from ..watchers.watcher import AttemptContext, Watcher
 from . import files
+from .drill import say_why_no_rescue
 from .planner import is_a_base, is_made_for_resuming
 
 _SECONDS_BETWEEN_LINES = 10.0  # on a replay's progress
@@ -43,6 +45,7 @@ class RescueWatcher(Watcher):
         loop: EventLoop,
         signals: Signals,
         settings: Settings,
+        drill: Drill | None,
     ) -> None:
         super().__init__(context)
         self._spec = spec
@@ -52,6 +55,7 @@ class RescueWatcher(Watcher):
         self._loop = loop
         self._signals = signals
         self._settings = settings
+        self._say_why_not = partial(say_why_no_rescue, warn=context.warn, drill=drill)
         self._record = str(journal.folder)
         self._log = rescue.log_of(spec.plan, spec.attempt)
         self._replay = spec.plan.switches.replay
@@ -68,7 +72,7 @@ class RescueWatcher(Watcher):
     def on_message(self, process: ProbedProcess, message: Message) -> None:
         match message:
             case NoRescue():
-                self.context.warn(f"this job cannot be rescued: {message.reason}")
+                self._say_why_not(f"this job cannot be rescued: {message.reason}")
             case Refused():
                 self._refusal = self._refusal or rescue.refusal(message.reason, process.best_rank)
             case Rescued():
@@ -132,7 +136,7 @@ class RescueWatcher(Watcher):
             self._journal.write("handed_over", step=states[0].step, path=states[0].path, files=len(states))
             self._worker.call(partial(files.drop_states, self._record, lambda each: each.step < states[0].step))
         elif self._problems:
-            self.context.warn(f"the state could not be handed over; {self._problems[0]}")
+            self._say_why_not(f"the state could not be handed over; {self._problems[0]}")
 
     @property
     def _has_another_start(self) -> bool:

@@ -43,7 +43,7 @@ DRILL_NEWS = Broadcast("drill", DrillNews)
 
 @dataclass
 class Drill:
-    """This holds what a drill has found so far. Apart from the files, it is the same on every node."""
+    """This holds what a drill has found so far. Apart from the files and `no_rescue`, it is the same on every node."""
 
     began: float  # by the clock that stamps files
     deadline: float
@@ -54,6 +54,7 @@ class Drill:
     timed_out: bool = False
     loaded_in: int = 0  # the last attempt in which a rank loaded a checkpoint
     comparisons: tuple[bool, ...] = ()  # whether each step after a rescue gave the state that it had given before
+    no_rescue: str = ""  # the first reason that this node has given for there being none
     script: Script = field(default_factory=Script)
     spare_gpus: int | None = None  # on the node that has the fewest; None if the job uses no GPU
     spare_nodes: int = 0
