@@ -172,6 +172,15 @@ def test_what_a_replay_cannot_follow_is_refused_and_costs_no_restart(train, haza
     assert job.steps[-12:] == ALL_STEPS[4:]
 
 
+def test_a_script_that_can_neither_be_replayed_nor_resume_is_told_of_both(train):
+    changes, words = HAZARDS["a count that a module keeps"]
+    job = train(changes, CANNOT_RESUME, SAVES_ONCE, KILL_AT_15, ranks=2, flags="--rescue").exits(1)
+    assert [cause for cause, _ in job.failures[-2:]] == ["rescue_refused", "bad_config"]
+    (advice,) = (line for line in job.console.splitlines() if line.startswith("healrun: next:"))
+    assert "--resume-arg" in advice and words in advice
+    assert not job.says("no step is rescued")
+
+
 def test_nothing_is_rescued_after_nan(train, clean):
     nan_once = "def in_forward(output): return output * float('nan') if step == 10 and once() else output"
     job = train(nan_once, flags="--rescue").succeeds()

@@ -70,7 +70,7 @@ class Leader:
         choice = self.planner.choose(diagnosis, reports, failed)
         if stop := choice.decision.stop or self.starter.why_not_restart(reports):
             self.requeue.give_up(diagnosis if cut_off else None)
-            return self.endings.fail(stop)
+            return self.endings.fail(self.rescue.with_refusal(stop, diagnosis) if self.rescue else stop)
         if cut_off:
             return self.endings.do_without_nodes(diagnosis, None, reports, choice.to_exclude)
         placement = self.requeue.why_not_stay() or choice.placement

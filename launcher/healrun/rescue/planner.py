@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from healrun_policies import Cause, Diagnosis, Remedy, Script
+from healrun_policies import Cause, Diagnosis, Remedy, Script, Stop
 from healrun_policies.planning import rescue
 
 from ..checkpoints import formats
@@ -52,7 +52,8 @@ class RescuePlanner:
         if diagnosis is None:  # the job has succeeded
             files.drop_all(self._record)
         elif self._went_on_from is None and (why := rescue.why_spoilt(diagnosis)):
-            if diagnosis.cause != Cause.RESCUE_REFUSED and files.first_logged(self._record, self._log):
+            is_explained = diagnosis.cause == Cause.RESCUE_REFUSED or diagnosis.known.not_resumed
+            if not is_explained and files.first_logged(self._record, self._log):
                 self._decline(why)
             files.drop_logs(self._record)
         elif states := files.newest_states(self._record, self._log):
@@ -68,6 +69,15 @@ class RescuePlanner:
             return state, tuple(remedies)
         plan = replace(state.plan, remedies=(*state.plan.remedies, replay))
         return replace(state, plan=plan), (*remedies[:-1], replay, remedies[-1])
+
+    def with_refusal(self, stop: Stop, diagnosis: Diagnosis) -> Stop:
+        """A script that has had to resume because its replay was refused, and could not, can be mended either way."""
+        if diagnosis.known.not_resumed and not self._job.state.plan.switches.replay:
+            for before in self._job.reporter.attempts[-2:-1]:
+                if before["cause"] == Cause.RESCUE_REFUSED:
+                    other_way = f"Or mend what ended attempt {before['number']}: {before['summary']}"
+                    return replace(stop, fix=f"{stop.fix}. {other_way}")
+        return stop
 
     @property
     def _record(self) -> str:
