@@ -8,7 +8,7 @@ import pytest
 import torch
 from test_nodes import HELD_AT_10, Nodes
 
-from harness import HEALRUN, KILL_AT_10, TRAIN, Job, wait_for
+from harness import HEALRUN, KILL_AT_10, TRAIN, Job, wait_for, write
 
 HIDDEN_STATE = TRAIN.with_name("with_hidden_state.py")
 ALL_STEPS = list(range(1, 17))
@@ -247,6 +247,28 @@ def test_a_script_with_no_optimizer_and_one_rank_is_rescued_from_its_own_error(t
     assert (rescued_steps(job), job.steps, job.result) == ([10], ALL_STEPS, calm.result)
 
 
+def test_a_tracker_gets_each_point_once(train, tmp_path):
+    tracker = """
+        import os
+        class SummaryWriter:
+            def add_scalar(self, step):  # as a native library would, past the files that a replay holds back
+                os.write(os.open("points", os.O_WRONLY | os.O_CREAT | os.O_APPEND), b"%d " % step)
+    """
+    write(tmp_path / "site-packages/tensorboardX/writer.py", tracker)
+    tracks = """
+        import errno
+        from tensorboardX.writer import SummaryWriter
+        def after_step(): SummaryWriter().add_scalar(step)
+        def in_forward(output):
+            if step == 10 and once():
+                raise OSError(errno.EIO, "Input/output error")
+            return output
+    """
+    job = train(tracks, SAVES_NOTHING, flags="--rescue", env={"PYTHONPATH": str(tmp_path / "site-packages")}).succeeds()
+    assert rescued_steps(job) == [10]
+    assert list(map(int, (job.folder / "points").read_text().split())) == ALL_STEPS
+
+
 def test_without_the_flag_none_of_it_is_imported(train):
     shows = "def after_epoch(): print('loaded:', [name for name in sys.modules if 'rescue' in name])"
     job = train(shows, env={"PYTHONPROFILEIMPORTTIME": "1"}).succeeds()
@@ -278,4 +300,4 @@ def test_a_drill_names_what_rules_out_any_rescue(train):
             return True
     """
     job = train(in_a_thread, args="--epochs 2", flags="--rescue", launcher=[*HEALRUN, "drill"]).exits(1)
-    assert job.says("NOT qualify for --rescue: this job cannot be rescued: an optimizer steps in another thread")
+    assert "NOT qualify for --rescue: this job cannot be rescued: an optimizer steps in another thread" in job.console

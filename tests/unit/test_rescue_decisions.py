@@ -1,15 +1,18 @@
 """When a state may be rescued, and how its step log is written, read and dropped."""
 
 import os
+from unittest import mock
 
 import pytest
 
+from healrun.probe.protocol.messages import Rescued
 from healrun.probe.protocol.rescue import log_folder, parts_in
 from healrun.probe.rescue import step_log
 from healrun.probe.rescue.current import BACKWARD, CALL, END, RANDOM, READ
 from healrun.probe.rescue.step_log import Entry
 from healrun.record.report import build_report
 from healrun.rescue import files
+from healrun.rescue.watcher import RescueWatcher
 from healrun_policies import Cause, Diagnosis, Grade, History, Plan, Remedy, resume
 from healrun_policies.builtin import POLICIES
 from healrun_policies.builtin.loss_spike import LOSS_SPIKE
@@ -83,6 +86,27 @@ def test_an_error_in_a_replay_is_a_refusal_and_a_kill_is_not():
 def test_a_refusal_falls_back_with_no_restart_left():
     decision = decide(rescue.refusal("no"), Plan(2), History(restarts=1), POLICIES, Limits(max_restarts=1))
     assert decision.remedies == (RESTART,)
+
+
+@pytest.mark.parametrize("first_rank", [0, 2])
+def test_the_first_node_says_every_ten_seconds_how_far_a_replay_is(first_rank):
+    rank = mock.Mock()
+    probes = mock.Mock(ranks=[rank], living_ranks=[rank])
+    spec = mock.Mock(plan=Plan(4, remedies=(rescue.replay(5000, 1000, 1),)))
+    spec.world = mock.Mock(ranks=2, first_rank=first_rank)
+    tracker = mock.Mock(base_step=1000, settled_best=None)
+    console, other = mock.Mock(), mock.Mock()
+    watcher = RescueWatcher(mock.Mock(probes=probes), spec, tracker, other, console, other, other, other, None)
+    for now, probes.steps in (1, 0), (30, 2), (39, 900), (41, 1100), (50, 2000), (52, 4001):
+        assert watcher.poll(now) is None
+    watcher.on_message(rank, Rescued(5000))
+    watcher.poll(99)
+    lines = [
+        "replaying: step 2,100 of 5,000",
+        "replaying: step 5,000 of 5,000",
+        "the state of step 5,000 is back, and the training goes on",
+    ]
+    assert [call.args[0] for call in console.say.call_args_list] == ([] if first_rank else lines)
 
 
 def test_a_log_that_is_cut_at_any_byte_reads_as_a_shorter_one(tmp_path):
