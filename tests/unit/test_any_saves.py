@@ -20,7 +20,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from healrun.checkpoints import checker, storage
+from healrun.checkpoints import checker, ranking, storage
 from healrun.checkpoints.restore import Restorer
 from healrun.probe.checkpoints import backups, saves, sidecars
 from healrun.probe.protocol.counters import Counter
@@ -236,6 +236,7 @@ def test_no_order_of_saves_renames_and_crashes_loses_the_last_good_checkpoint(st
         for action, crash_after, turns in [(("save", "last.pt"), None, 0), *story]:
             job.act(action, crash_after)
             job.catch_up(turns)
+            assert job.tracker.catalog.candidates() == ranking.candidates(job.tracker.catalog.checkpoints)
             assert any(step_in(path) >= job.last_good for path in job.folder.rglob("*") if path.is_file())
         job.recover()
     counters.counts[Counter.STEPS] = 0

@@ -62,6 +62,14 @@ def test_only_the_catalog_changes_the_state_of_a_checkpoint():
     assert {path.name for path, node in of_others if node.attr in ("state", "flaw", "sealed")} == {"catalog.py"}
 
 
+def test_each_method_of_the_catalog_that_changes_something_has_the_checkpoints_ranked_again():
+    (catalog,) = (node for _, node in nodes(ast.ClassDef) if node.name == "Catalog")
+    public = [node for node in catalog.body if isinstance(node, ast.FunctionDef) and node.name[0] != "_"]
+    unmarked = {node.name for node in public if "_changes" not in map(ast.unparse, node.decorator_list)}
+    questions = "state flaw_of candidates good best best_candidate best_step progress files file_at checkpoint_with"
+    assert unmarked == {*questions.split(), "forget_old"}  # which leaves the change to `forget`
+
+
 def test_the_policies_know_every_fact_that_a_probe_may_report():
     assert set(typing.get_args(probe_facts.ScriptFact)) <= set(ScriptFacts.__annotations__)
     assert set(probe_facts.ErrorFacts.__annotations__) <= set(Facts.__annotations__)

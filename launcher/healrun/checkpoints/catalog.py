@@ -1,8 +1,9 @@
 """Keeps the list of the job's checkpoints. Nothing here touches a file."""
 
-import contextlib
+import functools
 import os
 from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar, cast
 
 from ..probe.protocol.files import is_step_folder, moved
 from ..probe.protocol.messages import FrameworkSave
@@ -15,13 +16,29 @@ BEST_KEPT = 2  # good checkpoints that are looked after: the one to resume from,
 _MOST_REMEMBERED = 50
 _MOST_WORK_NOTED = 32
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _changes(method: Method) -> Method:
+    """Ranking the checkpoints is most of the supervisor's work, so it is done again only after such a method."""
+
+    @functools.wraps(method)
+    def changing(catalog: "Catalog", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(catalog, *args, **kwargs)
+        finally:
+            catalog._candidates = None
+            catalog._good = None
+
+    return cast(Method, changing)
+
 
 class Catalog:
     """The catalog knows every checkpoint and its state. All changes to a checkpoint or a file go through it."""
 
     def __init__(self) -> None:
         self.checkpoints: list[SavedCheckpoint] = []  # oldest first
-        self._candidates: list[SavedCheckpoint] | None = None  # these two only while `unchanging`
+        self._candidates: list[SavedCheckpoint] | None = None  # these two last until the next change
         self._good: list[SavedCheckpoint] | None = None
 
     # Questions.
@@ -37,16 +54,18 @@ class Catalog:
 
     def candidates(self) -> list[SavedCheckpoint]:
         """Return the checkpoints that may be good, best first."""
-        return ranking.candidates(self.checkpoints) if self._candidates is None else self._candidates
+        if self._candidates is None:
+            self._candidates = ranking.candidates(self.checkpoints)
+        return self._candidates
 
     def best_candidate(self) -> SavedCheckpoint | None:
         return next(iter(self.candidates()), None)
 
     def good(self) -> list[SavedCheckpoint]:
         """Return those that can be resumed from, best first."""
-        if self._good is not None:
-            return self._good
-        return [saved for saved in self.candidates() if self.state(saved) is State.GOOD]
+        if self._good is None:
+            self._good = [saved for saved in self.candidates() if self.state(saved) is State.GOOD]
+        return self._good
 
     def best(self) -> SavedCheckpoint | None:
         return next(iter(self.good()), None)
@@ -71,19 +90,9 @@ class Catalog:
         found = (s for s in reversed(self.checkpoints) if any(file.content_id == content_id for file in s.files))
         return next(found, None) if content_id else None
 
-    @contextlib.contextmanager
-    def unchanging(self) -> Iterator[None]:
-        """Let a run of questions with no change in between share the work of ranking the checkpoints."""
-        self._candidates = self.candidates()
-        self._good = self.good()
-        try:
-            yield
-        finally:
-            self._candidates = None
-            self._good = None
-
     # Saves.
 
+    @_changes
     def checkpoint_at(
         self, step: int, attempt: int, origin: Origin = Origin.SAVED, world_size: int | None = None
     ) -> SavedCheckpoint:
@@ -96,6 +105,7 @@ class Catalog:
         saved.world_size = world_size or saved.world_size
         return saved
 
+    @_changes
     def add(self, saved: SavedCheckpoint, file: File, background: bool = False) -> None:
         if file.sidecar and any(other.path == file.path for other in saved.own_files):
             return
@@ -110,27 +120,34 @@ class Catalog:
         if saved.origin is Origin.SAVED:
             self._note_folder(saved, file)
 
+    @_changes
     def add_damaged(self, path: str, attempt: int, flaw: Flaw) -> None:
         """Take note of a bad file that this job did not save, so that it is set aside."""
         step = max((saved.step for saved in self.checkpoints), default=0)
         file = File(path, 0, frozenset(), State.BAD, flaw)
         self.checkpoints.append(SavedCheckpoint(step, attempt, Origin.FOUND, files=[file]))
 
+    @_changes
     def set_note(self, saved: SavedCheckpoint, note: Note | None) -> None:
         saved.note = note
 
+    @_changes
     def set_notes_after(self, saved: SavedCheckpoint, notes: tuple[Note, ...]) -> None:
         saved.after = max(saved.after, notes, key=len)
 
+    @_changes
     def note_work_after(self, saved: SavedCheckpoint, what: str) -> None:
         saved.work_after = tuple(dict.fromkeys((*saved.work_after, what)))[:_MOST_WORK_NOTED]
 
+    @_changes
     def note_repeat(self, saved: SavedCheckpoint) -> None:
         saved.repeats = True
 
+    @_changes
     def note_stopped_there(self, saved: SavedCheckpoint) -> None:
         saved.stopped_there = True
 
+    @_changes
     def end_save(self, file: File, content_id: str | None, backup: str | None) -> None:
         """With no content id, the save has failed."""
         file.content_id = content_id
@@ -140,6 +157,7 @@ class Catalog:
         elif file.state is State.WRITING:
             self.reject_file(file, TORN)
 
+    @_changes
     def note_framework_save(self, saved: SavedCheckpoint, rank: int, save: FrameworkSave) -> None:
         count = saved.saves.get(rank, 0)
         under_way = count % 2 == 1
@@ -152,6 +170,7 @@ class Catalog:
         if save.path and not shared and not os.path.splitext(save.path)[1]:
             saved.folder = save.path
 
+    @_changes
     def seal(self, attempt: int, before: float, background_too: bool = False) -> None:
         for saved in self.checkpoints:
             if saved.attempt == attempt and saved.step < before and (background_too or not saved.background):
@@ -159,6 +178,7 @@ class Catalog:
 
     # What the script does to a file afterwards.
 
+    @_changes
     def move(self, source: str, target: str) -> None:
         renamed = self.file_at(source)
         if renamed and renamed.path == source:
@@ -174,6 +194,7 @@ class Catalog:
         for saved in self.checkpoints:
             self.move_names(saved, source, target)
 
+    @_changes
     def rename_object(self, file: File, copy: File) -> None:
         """The copy stands for the file from now on. It may have another ETag."""
         file.path = copy.path
@@ -183,49 +204,60 @@ class Catalog:
             file.state = copy.state
             file.flaw = copy.flaw
 
+    @_changes
     def move_names(self, saved: SavedCheckpoint, source: str, target: str) -> None:
         saved.folder = saved.folder and moved(saved.folder, source, target)
         if saved.framework and saved.resume_from:
             saved.framework = saved.framework._replace(resume_from=moved(saved.resume_from, source, target))
 
+    @_changes
     def copy(self, source: str, target: str) -> None:
         if (file := self.file_at(source)) and target not in file.names:
             file.other_names.append(target)
 
+    @_changes
     def note_replaced(self, file: File, replaced: bool = True) -> None:
         file.replaced = replaced
 
+    @_changes
     def set_backup(self, file: File, backup: str | None) -> None:
         file.backup = backup
 
     # Verdicts.
 
+    @_changes
     def identify(self, file: File, content_id: str | None, stamp: Stamp | None) -> None:
         """This is for a sidecar or an object, which the probe cannot identify."""
         file.content_id = content_id
         file.stamp = stamp
 
+    @_changes
     def accept_file(self, file: File, stamp: Stamp | None) -> None:
         if file.state is State.UNCHECKED:
             file.state = State.GOOD
             file.stamp = stamp
 
+    @_changes
     def reject_file(self, file: File, flaw: Flaw) -> None:
         file.state = State.BAD
         file.flaw = flaw
 
+    @_changes
     def check_again(self, file: File) -> None:
         file.state = State.UNCHECKED
         file.flaw = None
 
+    @_changes
     def reject(self, saved: SavedCheckpoint, flaw: Flaw) -> None:
         saved.flaw = flaw
 
+    @_changes
     def take_back_passed_over(self) -> None:
         for saved in self.checkpoints:
             if saved.flaw and saved.flaw.kind is FlawKind.PASSED_OVER:
                 saved.flaw = None
 
+    @_changes
     def accept(self, saved: SavedCheckpoint) -> None:
         """Take another node's word that the checkpoint is whole."""
         saved.flaw = None
@@ -233,6 +265,7 @@ class Catalog:
 
     # Other nodes.
 
+    @_changes
     def merge(self, theirs: SavedCheckpoint, owner: str) -> None:
         """Take in another node's part of a checkpoint, in place of what it said of that before."""
         ours = next((saved for saved in self.checkpoints if saved.key == theirs.key), None)
@@ -255,22 +288,27 @@ class Catalog:
         ours.folder = (ours.folder or theirs.folder) if ours.own_files else theirs.folder
         ours.sealed |= theirs.sealed or ours.finished_by_all
 
+    @_changes
     def take_over(self, owners: Collection[str]) -> None:
         """Look after the files of these nodes from now on."""
         for file in (file for saved in self.checkpoints for file in saved.files if file.owner in owners):
             file.owner = ""
 
+    @_changes
     def replace_all(self, checkpoints: Collection[SavedCheckpoint]) -> None:
         self.checkpoints = list(checkpoints)
 
     # Forgetting.
 
+    @_changes
     def forget(self, checkpoints: Collection[SavedCheckpoint]) -> None:
         self.checkpoints = [saved for saved in self.checkpoints if saved not in checkpoints]
 
+    @_changes
     def forget_files(self, saved: SavedCheckpoint, unwanted: Callable[[File], bool]) -> None:
         saved.files = [file for file in saved.files if not unwanted(file)]
 
+    @_changes
     def forget_unfinished(self, saved: SavedCheckpoint) -> None:
         """The checkpoint was whole before these further saves began, and an upload that is cut off changes nothing."""
         self.forget_files(saved, lambda file: is_url(file.path) and not file.owner and not file.content_id)
@@ -281,7 +319,8 @@ class Catalog:
         kept = self.candidates()[:BEST_KEPT]
         last_good = self.checkpoints.index(kept[0]) if kept else 0
         old = [s for n, s in enumerate(self.checkpoints[:-_MOST_REMEMBERED]) if n < last_good or not self.flaw_of(s)]
-        self.forget([s for s in old if s not in kept and not any(file.backup for file in s.own_files)])
+        if unneeded := [s for s in old if s not in kept and not any(file.backup for file in s.own_files)]:
+            self.forget(unneeded)
 
     def _note_folder(self, saved: SavedCheckpoint, file: File) -> None:
         """A name such as runs/42 could be a step's or a whole run's. A second step in it settles that."""

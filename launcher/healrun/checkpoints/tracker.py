@@ -66,13 +66,12 @@ class Tracker:
             if saved.attempt == self.attempt and saved.step + 1 in self._notes:
                 notes = (self._notes.get(saved.step + number) for number in (1, 2))
                 self.catalog.set_notes_after(saved, tuple(filter(None, notes)))
-        with self.catalog.unchanging():
-            self.backups.prune()
-            best = self.catalog.best()
-            self._best = best if best and best.sealed and best.origin is Origin.SAVED else None
-            self._record_best(time.monotonic())
-            self.checker.check_next()
-            self.catalog.forget_old()
+        self.backups.prune()
+        best = self.catalog.best()
+        self._best = best if best and best.sealed and best.origin is Origin.SAVED else None
+        self._record_best(time.monotonic())
+        self.checker.check_next()
+        self.catalog.forget_old()
 
     def poll(self, steps: int, now: float) -> None:
         self._record_best(now)

@@ -24,6 +24,7 @@ from .state_file import SavedJob
 
 _WRITES_IN_A_BURST = 60  # a save takes about four
 _SECONDS_PER_WRITE = 1.0  # once a burst is spent
+_SECONDS_OF_A_WARM_START = 0.5
 _SHARE_OF_THE_TIME = 0.05  # that the loop may spend on the state, if a checkpoint has thousands of files
 
 
@@ -189,6 +190,11 @@ class StateWatcher(Watcher):
     def __init__(self, context: AttemptContext, keeper: StateKeeper) -> None:
         super().__init__(context)
         self._keeper = keeper
+        self._began_at: float | None = None
 
     def poll(self, now: float) -> None:
+        if self._began_at is None:
+            self._began_at = now
+        elif now < self._began_at + _SECONDS_OF_A_WARM_START and not self.probes.steps:
+            return  # the ranks' loads change the catalog several times, and they wait for this loop
         self._keeper.keep_current(now)

@@ -79,7 +79,7 @@ class Shutdown:
         def finished() -> bool:
             return all(output.has_finished() for output in outputs)
 
-        self._loop.run_until(lambda: finished() or self._signals.stopped_by, tick=0.01)
+        self._loop.run_until(lambda: finished() or self._signals.stopped_by, tick=0.002)
         self._loop.run_until(finished, 2, tick=0.01)
 
     @property

@@ -1,5 +1,7 @@
 """Has the standbys started once the job trains."""
 
+from healrun_policies.diagnosis.signatures import compile_patterns
+
 from ..probe.protocol import messages
 from ..probe.protocol.messages import Message
 from ..ranks.probed_process import ProbedProcess
@@ -34,3 +36,4 @@ class StandbyStarter(Watcher):
         if self._next_start is not None and now >= self._next_start:
             self._next_start = now + _SECONDS_BETWEEN_STARTS
             self._standbys.start_missing()
+            compile_patterns()

@@ -36,6 +36,14 @@ def _precedence(entry: tuple[Cause, Signature]) -> tuple[bool, bool, Strength]:
 _IN_ORDER = sorted(SIGNATURES, key=_precedence)
 
 
+@functools.cache
+def compile_patterns() -> None:
+    """Do ahead of time what would otherwise be a third of the first warm restart."""
+    for _, signature in _IN_ORDER:
+        if signature.source in IN_A_RANK:
+            _compiled(signature.pattern)
+
+
 def matches(symptom: Symptom, sources: Sequence[Source] = IN_A_RANK, wrapped: bool = False) -> Iterator[Match]:
     """Yield the best first. `wrapped` is for a log, whose lines a terminal or a web page may have broken anywhere."""
     candidates = _by_pattern(symptom.message, tuple(sources), wrapped)
