@@ -1,5 +1,6 @@
 """Ways of training that change when, or whether, the probe sees an update."""
 
+import pytest
 import torch
 
 from harness import KILL_AT_10
@@ -41,6 +42,19 @@ def test_fsdp_under_a_grad_scaler_is_resumed_with_no_nan_verdict_and_the_right_a
     assert job.attempts[1]["resume"]["grade"] in ("exact", "equivalent")
     assert job.steps[-8:] == list(range(9, 17))
     assert set((job.folder / "accumulation").read_text().split()) == {"2"}
+
+
+@pytest.mark.parametrize("flags", ["", "--rescue"])
+def test_a_script_may_swap_its_weights_as_it_does_when_it_moves_a_sharded_model(train, flags):
+    swaps = """
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        def wrap(net):
+            return net
+        def after_epoch():
+            model.to(next(model.parameters()).dtype)
+    """
+    job = train(swaps, ranks=1, flags=flags).succeeds()
+    assert (job.failures, job.report["warnings"]) == ([], [])
 
 
 def test_a_save_straight_after_a_compiled_update_waits_for_the_proof_of_the_resume(train):

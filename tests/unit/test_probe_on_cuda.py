@@ -9,6 +9,7 @@ from healrun.probe.protocol.counters import Counter
 from healrun.probe.protocol.messages import HookFault
 from healrun.probe.runtime import channel
 from healrun.probe.runtime.counters import counters
+from healrun.probe.runtime.events import Event
 from healrun.probe.runtime.guard import guarded
 from healrun.probe.training import steps
 
@@ -34,6 +35,17 @@ def test_an_error_that_the_scripts_kernel_left_behind_is_no_fault_of_a_hook(sent
 
     assert guarded(hook)() is None
     assert sent == reported
+
+
+@pytest.mark.parametrize("keep_on, calls", [(False, 1), (True, 2)])
+def test_a_subscribers_fault_is_reported_once_and_stops_no_other(sent, keep_on, calls):
+    faulty, sound = mock.Mock(side_effect=KeyError, __name__="faulty"), mock.Mock()
+    event = Event()
+    event.subscribe(faulty, keep_on)
+    event.subscribe(sound)
+    event.emit(1)
+    event.emit(2)
+    assert (sent, faulty.call_count, sound.call_count) == ([HookFault], calls, 2)
 
 
 def test_a_captured_update_counts_at_each_replay_and_not_in_the_capture(sent, monkeypatch):

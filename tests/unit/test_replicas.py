@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from healrun.probe.checks.replicas import in_groups
 from healrun.probe.training import weights
 from healrun_policies import Evidence
 from healrun_policies.hardware.gpu_faults import follows_the_gpu
@@ -19,12 +20,21 @@ AT_10 = {"agreed": 9, "differed": 11}
 def test_every_flipped_bit_changes_the_checksum(dtype):
     weight = torch.randn(4, 3, 5, 5).to(dtype, memory_format=torch.channels_last)
     bits = weight.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.element_size()])
-    sums = {weights.checksums([weight]).item()}
+    groups = [[weight], [torch.ones(3, dtype=dtype), weight]]
+    sums = weights.checksums(groups)
     for bit in range(8 * weight.element_size()):
         mask = torch.ones((), dtype=bits.dtype) << bit
         bits[1, 2, 3, 4] ^= mask
-        assert weights.checksums([weight]).item() not in sums
+        assert (weights.checksums(groups) != sums).all()
         bits[1, 2, 3, 4] ^= mask
+
+
+def test_a_digest_joins_only_small_weights_and_leaves_none_out():
+    parts = {str(number): torch.empty(1 << 17 if number == 5 else 8) for number in range(128)}
+    groups = in_groups(parts)
+    assert [id(part) for group in groups.values() for part in group] == list(map(id, parts.values()))
+    assert [(name, len(group)) for name, group in groups.items()][:4] == [("0", 4), ("4", 1), ("5", 1), ("6", 4)]
+    assert list(in_groups({name: parts[name] for name in "012"})) == ["0", "1", "2"]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ HOOKS = (
     "runtime.compiler",
     "training.steps",
     "training.losses",
+    "training.tensor_refs",
     "remedies.store",
     "remedies.descriptors",
     "lifecycle.imports",

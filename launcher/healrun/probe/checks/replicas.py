@@ -23,6 +23,7 @@ from ..training.async_read import AsyncRead, capturing
 
 _EVERY = 64  # steps. A digest reads each weight once, which is a small part of one step's work
 _MOST_PARTS = 32
+_MOST_JOINED = 1 << 16  # numbers in small weights that are summed as one, since each sum costs a call and a kernel
 _SECONDS_FOR_THE_LAST = 2.0
 
 
@@ -88,25 +89,41 @@ def _take(step: int, moment: str) -> None:
     if not ddp.models or _state.taken == (step, moment) or compiling() or capturing():
         return
     _state.taken = step, moment
-    alike: dict[tuple[Any, int], dict[str, Any]] = {}
+    alike: dict[tuple[Any, Any], dict[str, Any]] = {}
     for name, weight in _replicated().items():
         if (part := weights.local(weight)) is not None:
-            alike.setdefault((part.device, part.element_size()), {})[name] = part
+            alike.setdefault((part.device, part.dtype), {})[name] = part
     if alike:
-        names = [name for parts in alike.values() for name in parts]
-        reads = [AsyncRead(weights.checksums(list(parts.values()))) for parts in alike.values()]
+        kinds = [in_groups(parts) for parts in alike.values()]
+        names = [name for groups in kinds for name in groups]
+        reads = [AsyncRead(weights.checksums(list(groups.values()))) for groups in kinds]
         _state.pending.append(_Pending(step, moment, names, reads))
+
+
+def in_groups(parts: dict[str, Any]) -> dict[str, list[Any]]:
+    """Put small neighbours together, under the first one's name, but no more than a part of the digest would have."""
+    most = len(parts) // _MOST_PARTS
+    groups: dict[str, list[Any]] = {}
+    group: list[Any] = []
+    numbers = 0
+    for name, part in parts.items():
+        numbers += part.numel()
+        if not group or len(group) >= most or numbers > _MOST_JOINED:
+            group = groups[name] = []
+            numbers = part.numel()
+        group.append(part)
+    return groups
 
 
 def _replicated() -> dict[str, Any]:
     """Under `join`, ranks make different numbers of steps, so their counts no longer name the same weights."""
-    trained = set(map(id, runs.current_weights()))
+    trained = {id(weight): weight for weight in runs.current_weights()}
     found: dict[str, Any] = {}
     for model, names in list(ddp.models.items()):
         if ddp.has_replicas(model) and not getattr(getattr(model, "_join_config", None), "enable", False):
-            by_name = dict(model.module.named_parameters())
-            for name in (name for name in names if id(by_name.get(name)) in trained):
-                found[f"{name} of another model" if name in found else name] = by_name[name]
+            for key, name in names.items():
+                if key in trained:
+                    found[f"{name} of another model" if name in found else name] = trained[key]
     return found
 
 

@@ -14,7 +14,7 @@ from ..protocol.counters import Counter
 from ..runtime.compiler import compiling
 from ..runtime.counters import counters
 from ..runtime.hooks import patch
-from ..training import optimizers
+from ..training import optimizers, tensor_refs
 from . import copies
 from .current import Unsupported, current
 from .stand_ins import tensors_in
@@ -77,7 +77,7 @@ class State:
             if id(module) not in inner:
                 self._add_model(module, seen, trained)
         loose = [weight for weight in optimizers.trained_weights() if id(weight) not in seen]
-        self._loose = list(map(weakref.ref, loose))
+        self._loose = list(map(tensor_refs.to, loose))
         for weight in loose:
             self._note_owner(weight, _LOOSE)
 
@@ -131,7 +131,7 @@ class State:
                 continue
             seen.add(id(tensor))
             model[name] = get
-            is_buffer = not isinstance(get, weakref.ref)
+            is_buffer = not isinstance(get, tensor_refs.TensorRef)
             if is_buffer and tensor.numel() <= _LARGEST_OWN_BUFFER:
                 self._own.append(get)
                 self._note_owner(tensor, OWN_BUFFER)
@@ -161,7 +161,7 @@ def _tensors_of(root: Any) -> Iterator[tuple[str, Any, Callable[[], Any]]]:
         dot = f"{prefix}." if prefix else ""
         for name, weight in module._parameters.items():
             if weight is not None:
-                yield dot + name, weight, weakref.ref(weight)
+                yield dot + name, weight, tensor_refs.to(weight)
         for name, buffer in module._buffers.items():
             if buffer is not None:
                 yield dot + name, buffer, _buffer_getter(weakref.ref(module), name)

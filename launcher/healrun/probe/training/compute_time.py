@@ -91,7 +91,6 @@ def _end_forward() -> None:
 def _begin_backward(loss: Any) -> None:
     """A compiled forward pass is not timed, since a patch would be traced with it."""
     marks, _state.marks = _state.marks, []
-    loss = loss[0] if isinstance(loss, (list, tuple)) and loss else loss
     if not _state.model or getattr(loss, "grad_fn", None) is None:
         return
     if compiler.is_in_use() and _is_due():

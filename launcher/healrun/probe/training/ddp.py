@@ -15,8 +15,8 @@ from ..runtime.hooks import on_import, patch, with_arguments
 from ..runtime.plan import PLAN
 from . import weights
 
-# Each model, in the order of construction, with its parameters' names in the order of its reducer.
-models: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+# Each model, in the order of construction, with the names of its parameters by id, in the order of its reducer.
+models: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
 _replicated: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -55,7 +55,7 @@ def _switched(real: Any, args: Any, kwargs: Any) -> Any:
 def _adopt(model: Any) -> None:
     ignored = getattr(model, "parameters_to_ignore", ())
     named = list(model.module.named_parameters())
-    models[model] = [name for name, weight in named if weight.requires_grad and name not in ignored]
+    models[model] = {id(weight): name for name, weight in named if weight.requires_grad and name not in ignored}
     weights.names.update((id(weight), name) for name, weight in named)
     if not _spans_the_world(model):
         channel.fact("sharded", True)
@@ -99,6 +99,6 @@ def _name_unused_parameters(chain: list[BaseException], facts: ErrorFacts) -> No
         selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
         raisers = [model for model in models if any(model is candidate for candidate in selves)]
         if listed and raisers:
-            names = models[raisers[-1]]
+            names = list(models[raisers[-1]].values())
             facts["unused_parameters"] = [names[int(n)] for n in listed[1].split() if int(n) < len(names)]
             return

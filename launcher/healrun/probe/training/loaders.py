@@ -112,10 +112,12 @@ class _Indices(list):  # type: ignore[type-arg]
     """These are a batch's indices. Whoever walks them leaves the one in hand in the counters."""
 
     def __iter__(self) -> Iterator[int]:
+        counts = counters.counts
+        sample = Counter.SAMPLE  # looking it up for each index would take longer than the rest
         for index in super().__iter__():
-            counters.counts[Counter.SAMPLE] = index + 1
+            counts[sample] = index + 1
             yield index
-        counters.counts[Counter.SAMPLE] = 0
+        counts[sample] = 0
 
     def __reduce__(self) -> Any:
         return list, (self[:],)
@@ -132,8 +134,8 @@ def _fetch(real: Any, fetcher: Any, indices: Any, /) -> Any:
 
 @guarded
 def _watched(fetcher: Any, indices: Any) -> _Indices | None:
-    plain = type(indices) is list and all(type(index) is int and 0 <= index < 1 << 62 for index in indices)
-    if not (plain and fetcher.auto_collation):
+    plain = type(indices) is list and set(map(type, indices)) == {int} and min(indices) >= 0
+    if not (plain and max(indices) < 1 << 62 and fetcher.auto_collation):
         return None
     if "_healrun_size" not in vars(fetcher):
         fetcher._healrun_size = place.length_of(fetcher.dataset) or 0

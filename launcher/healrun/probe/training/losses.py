@@ -73,11 +73,10 @@ def _read_late(loss: Any) -> None:
     _state.scaled = None
     if capturing():
         return
-    loss = loss[0] if isinstance(loss, (list, tuple)) and loss else loss
     part = weights.local(scaled[1] if scaled and scaled[0] == id(loss) else loss)
-    if part is not None and part.numel() == 1 and part.device.type in ("cpu", "cuda"):
+    if part is not None and part.numel() == 1 and (part.is_cuda or part.device.type == "cpu"):
         _state.on_gpu = part.is_cuda
-        _state.unread.append((steps.position(), AsyncRead(part.reshape(()))))
+        _state.unread.append((steps.position(), AsyncRead(part.reshape(()) if part.ndim else part)))
     while _state.unread and _state.unread[0][1].ready():
         step, read = _state.unread.popleft()
         events.loss_read.emit(step, read.value())

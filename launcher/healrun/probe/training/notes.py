@@ -56,7 +56,7 @@ def note_backward(loss: Any) -> None:
     if not _state.awaits_backward or capturing():
         return
     _state.awaits_backward = False
-    part = weights.local(loss[0] if isinstance(loss, (list, tuple)) and loss else loss)
+    part = weights.local(loss)
     value = part.clone() if part is not None and part.numel() == 1 else None
     _state.beginning = _Beginning(value, place.now(frames.running()), generators.checksums())
 

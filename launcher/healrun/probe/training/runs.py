@@ -7,7 +7,7 @@ from typing import Any
 
 from ..runtime import frames
 from ..runtime.guard import guarded
-from . import generators, optimizers, place
+from . import generators, optimizers, place, tensor_refs
 
 
 class Run:
@@ -20,7 +20,7 @@ class Run:
         self.steps = 0
         self.takes_turns = False  # with optimizers that come and go, as in meta-learning
         self.epoch = _epoch()  # at which its lead began
-        self._weights = [weakref.ref(weight) for weight in optimizers.weights_of([first])]
+        self._weights = [tensor_refs.to(weight) for weight in optimizers.weights_of([first])]
 
     def is_trained_by(self, optimizer: Any) -> bool:
         """Tell whether the optimizer has any of the weights that the run began with."""
@@ -68,12 +68,14 @@ def enter(optimizer: Any) -> Run:
     """This optimizer is about to step. Return its run."""
     run = _state.of_optimizer.get(optimizer)
     current = _state.current
-    if run and run is not current:
+    if run and run is current:
+        return run
+    if run:
         run.takes_turns = True
         _state.of_optimizer.update(dict.fromkeys(current_optimizers(), run))
-    elif not run and current and (current.takes_turns or _takes_over(current, optimizer)):
+    elif current and (current.takes_turns or _takes_over(current, optimizer)):
         run = current
-    elif not run:
+    else:
         run = Run(_state.count, optimizer)
         _state.count += 1
         guarded(generators.begin_run)()

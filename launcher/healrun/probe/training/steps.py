@@ -57,7 +57,7 @@ _state = _State()
 
 def install() -> None:
     notes.install()
-    compiler.pass_over(_backward, _grad, _pre_hook, _rescale)
+    compiler.pass_over(_backward, _grad, _pre_hook, _rescale, count_compiled_update)
     on_import("torch.autograd", lambda autograd: patch(autograd, "backward", _backward))
     on_import("torch.autograd", lambda autograd: patch(autograd, "grad", _grad))
     on_import("torch.optim.optimizer", _patch_optimizers)
@@ -90,10 +90,15 @@ def describe_next_steps() -> None:
     notes.note_save()
 
 
-@protective
 def count_compiled_update() -> None:
+    if _state.compiled_update:
+        _count_compiled_update()
+
+
+@protective
+def _count_compiled_update() -> None:
     """A thread or a forked child that saves may ask for the step, but must not be taken for the one that trains."""
-    if _state.compiled_update and _state.backward_thread == _this_thread() and not capturing():
+    if _state.backward_thread == _this_thread() and not capturing():
         before = _state.before_update or Note()
         _state.compiled_update = False
         _state.counts_late = True
@@ -140,6 +145,7 @@ def count_backward(loss: Any) -> None:
     _state.backward_thread = _this_thread()
     count_compiled_update()
     counts = counters.counts
+    loss = loss[0] if isinstance(loss, (list, tuple)) and loss else loss
     notes.note_backward(loss)
     may_be_compiled = _state.counts_late or (not counts[Counter.STEPS] and compiler.is_in_use())
     is_described = counts[Counter.STEPS] < _state.describe_until

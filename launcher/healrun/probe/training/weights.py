@@ -14,12 +14,12 @@ def local(tensor: Any) -> Any:
     """Return this rank's plain part of a tensor, or None. Arithmetic on a sharded one could start a collective."""
     torch = sys.modules["torch"]
     tensor = getattr(tensor, "_local_tensor", tensor)
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if plain and tensor.device.type in ("cpu", "cuda", "xpu") and tensor.is_floating_point():
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    if plain and (tensor.is_cuda or tensor.device.type in ("cpu", "xpu")) and tensor.is_floating_point():
+        width = tensor.element_size()
         # FSDP and offloading free storage in place. A view's address is then its bare offset.
-        stored = address(tensor) > tensor.storage_offset() * tensor.element_size()
-        usable = stored and tensor.element_size() > 1 and tensor.numel()
-        return tensor.detach() if usable else None
+        stored = address(tensor) > tensor.storage_offset() * width
+        return tensor.detach() if stored and width > 1 and tensor.numel() else None
     return None
 
 
@@ -54,13 +54,14 @@ def sample(tensor: Any) -> float:
     return 0.0 if part is None else math.fsum(part.flatten()[:256].cpu().float().nan_to_num().tolist())
 
 
-def checksums(parts: list[Any]) -> Any:
-    """Return a tensor with a sum of each one's bits, which any one flipped bit changes. This does not wait for the GPU.
+def checksums(groups: list[list[Any]]) -> Any:
+    """Return a tensor with a sum of each group's bits, which any one flipped bit changes, with no wait for the GPU.
 
-    They must have one device and one size of element. The sums wrap around, as wider ones would need a copy.
+    They must have one device and one type. The sums wrap around, as wider ones would need a copy.
     """
     torch = sys.modules["torch"]
-    whole = {2: torch.int16, 4: torch.int32, 8: torch.int64}[parts[0].element_size()]
+    whole = {2: torch.int16, 4: torch.int32, 8: torch.int64}[groups[0][0].element_size()]
+    parts = (torch._utils._flatten_dense_tensors(group) if len(group) > 1 else group[0] for group in groups)
     sums = torch.stack([part.view(whole).sum(dtype=whole) for part in parts])
     return (sums % ((1 << 53) - 111) if whole is torch.int64 else sums).double()
 
