@@ -22,10 +22,11 @@ TARGETS = {
     "kill to next step, plain (s)": 0.03,
     "kill to next step, Trainer (s)": 0.03,
     "command to first step (s)": 0.70,
-    "launcher's RSS (MiB)": 0.25,
+    "launcher's RSS (MiB)": 0.15,
     "step time (ms)": 1.01,
     "step time with 1,000 tensors (ms)": 1.01,
     "1 GB save over its own writing": 1.10,
+    "1 GB save in place, 1.5 s apart (s)": 1.2,
 }
 
 
@@ -101,12 +102,22 @@ def trainer(launcher):
 
 
 def hooks(launcher):
+    if launcher not in ("torchrun", "healrun"):  # the others put nothing in a rank
+        return
     with Job(launcher, "hooks.py", ranks=1, flags=["--no-standby"] * (launcher == "healrun")) as job:
         job.process.wait()
         result = json.loads((job.folder / "result.json").read_text())
         yield "empty step (us)", result["step"] * 1e6
         yield "1 GB save (s)", result["save"]
         yield "1 GB save over its own writing", result["share"]
+
+
+def saves(launcher):
+    ways = {"in place": (), "by rename": ("--rename",)} if launcher in ("torchrun", "healrun") else {}
+    for way, args in ways.items():
+        with Job(launcher, "saves.py", *args, ranks=1, flags=["--no-standby"] * (launcher == "healrun")) as job:
+            job.process.wait()
+            yield f"1 GB save {way}, 1.5 s apart (s)", float((job.folder / "result.txt").read_text())
 
 
 def cpu(launcher):
@@ -139,7 +150,9 @@ def scale(launcher):
             yield f"RSS with {ranks} light ranks (MiB)", job.process.memory_info().rss / MIB
 
 
-MEASURES = {measure.__name__: measure for measure in (plain, cold, bare, tensors, trainer, hooks, cpu, goodput, scale)}
+MEASURES = {
+    measure.__name__: measure for measure in (plain, cold, bare, tensors, trainer, hooks, saves, cpu, goodput, scale)
+}
 ONCE = (cpu, goodput, scale)  # long, and steady from run to run
 
 

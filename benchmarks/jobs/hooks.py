@@ -15,7 +15,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 16))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 loader = DataLoader(torch.randn(200, 16), 1)
 steps = []
-for _ in range(15):
+for _ in range(50):
     began = time.perf_counter()
     for x in loader:
         model(x).square().mean().backward()
