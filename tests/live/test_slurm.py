@@ -199,7 +199,7 @@ def test_scancel_is_final_until_a_new_job_continues(submit, tmp_path, clean):
     ask("scancel", "1")
     job.exits(143)
     assert "it was cancelled, so it is not requeued" in log(tmp_path)
-    assert "to continue: healrun --continue" in log(tmp_path)
+    assert "to continue: submit the job again" in log(tmp_path)
     job = submit(flags="--continue").succeeds()
     assert (job.result["weights"], job.steps.count(8)) == (clean, 1)
 

@@ -84,7 +84,9 @@ def run_job(settings: Settings, command: Sequence[str], drill: Drill | None = No
             return [sharing, *leaders_watchers(context, seen)] if cluster.leading else [sharing]
 
         look_back = LookBack(key, settings.continues, core.loop, core.signals, core.console.say)
-        attempts = AttemptBuilder(settings, core, machine, checkpoints, job_watchers, drill, look_back.unfinished_files)
+        attempts = AttemptBuilder(
+            settings, core, machine, checkpoints, job.reporter.say, job_watchers, drill, look_back.unfinished_files
+        )
         setup = partial(check_setup, settings, cluster, job, machine.gpus)
         tester = Tester(cluster, core.loop, core.signals, machine.processes, setup)
         before = BeforeAttempt(

@@ -71,6 +71,7 @@ class AttemptBuilder:
     core: Core
     machine: Machine
     checkpoints: CheckpointParts
+    say: Callable[[str], None]  # what every node has to say alike
     job_watchers: MakeWatchers  # those that concern the whole job
     drill: Drill | None
     unfinished_files: list[str]  # of other jobs in the folder; they are known before the first attempt
@@ -166,7 +167,7 @@ class AttemptBuilder:
         machine = self.machine
         tracker = self.checkpoints.tracker
         left_behind = LeftBehindWatcher(context, spec.job, tracker.catalog, core.journal.write)
-        recorder = ResumeRecorder(spec.job, self.checkpoints.restorer, core.journal, core.console, core.warn)
+        recorder = ResumeRecorder(spec.job, self.checkpoints.restorer, core.journal, self.say, core.warn)
         core.cluster.listen(RESUME_CHECKED, recorder.record)
         announce = partial(core.cluster.broadcast, RESUME_CHECKED, here_too=True)
         judge = ResumeJudge(context, tracker, left_behind, announce, settings.limits.strict)

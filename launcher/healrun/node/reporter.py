@@ -71,14 +71,14 @@ class JobReporter:
         self._write("earlier", attempts=snapshot.attempts)
         verb = "carrying on with" if self._invocation.slurm_job else "joining"
         verb = "continuing" if snapshot.continued else verb
-        self._say(f"{verb} job {snapshot.state.job}, which is at attempt {snapshot.state.attempt}")
+        self.say(f"{verb} job {snapshot.state.job}, which is at attempt {snapshot.state.attempt}")
 
     def attempt_begins(self, state: JobState) -> None:
         self.open(state.job)
         if state.attempt == 1:
             self._greet(state)
         if self._cluster.me.id not in state.nodes and not self._invocation.slurm_job:  # where all share one log
-            self._say(f"this node has no ranks in attempt {state.attempt}, and stands by")
+            self.say(f"this node has no ranks in attempt {state.attempt}, and stands by")
         nodes = [{"name": assignment.name, "ranks": assignment.ranks} for assignment in state.assignments]
         self._write(
             "attempt", number=state.attempt, world_size=state.plan.world_size, nodes=nodes, left_out=state.left_out
@@ -102,20 +102,20 @@ class JobReporter:
             facts=dict(diagnosis.facts),
         )
         if not diagnosis.known.stopped:  # of which the closing lines speak
-            self._say(text.failure(self.attempts[-1]))
+            self.say(text.failure(self.attempts[-1]))
 
     def decision(self, remedies: Sequence[Remedy], checkpoint: Checkpoint | None, pinned: str | None) -> None:
         self._write("remedies", remedies=[asdict(remedy) for remedy in remedies], pinned=pinned)
         *cures, start = self.attempts[-1]["remedy_details"]
-        self._say(*map(text.remedy, cures))
+        self.say(*map(text.remedy, cures))
         wait = f" in {start['wait']:g} s" if start["wait"] else ""
         if any(remedy.switches.replay for remedy in remedies):
             return  # its reason says where the attempt starts
         if checkpoint:
             step = f"step {checkpoint.step:,}, checked" if checkpoint.step else "which this job did not write"
-            self._say(f"resuming{wait} from {short(checkpoint.path)} ({step})")
+            self.say(f"resuming{wait} from {short(checkpoint.path)} ({step})")
         else:
-            self._say(f"there is no checkpoint to resume from, so the job is restarted from zero{wait}")
+            self.say(f"there is no checkpoint to resume from, so the job is restarted from zero{wait}")
 
     def refused(self, job: str, reason: str) -> None:
         self.open(job)
@@ -127,11 +127,11 @@ class JobReporter:
         self._write("end", outcome=ending.outcome, reason=ending.reason, fix=ending.fix)
         report = self._journal.report
         again = text.with_continue(report["command"], self._invocation.continues) if ending.can_continue else None
-        self._say(*text.closing(report, again))
+        self.say(*text.closing(report, again, under_slurm=bool(self._invocation.slurm_job)))
 
     def not_begun(self, ending: Ending) -> None:
         """It gets no record, which would take the place of the running job's in `healrun status`."""
-        self._say(f"{ending.reason}; {ending.fix}")
+        self.say(f"{ending.reason}; {ending.fix}")
 
     def _greet(self, state: JobState) -> None:
         program = self._invocation.program
@@ -144,9 +144,9 @@ class JobReporter:
         if spares and self._invocation.slurm_job:  # where they do not speak for themselves
             what += f", with {', '.join(spares)} to spare,"
         where = f"; logs in {log_folder}" if log_folder else ""
-        self._say(f"starting {what} as job {state.job}{where}")
+        self.say(f"starting {what} as job {state.job}{where}")
 
-    def _say(self, *lines: str) -> None:
+    def say(self, *lines: str) -> None:
         """Under SLURM all nodes write to one log, where once is enough."""
         if not self._invocation.slurm_job or self._cluster.leading or not self._cluster.leader:
             self._console.say(*lines)

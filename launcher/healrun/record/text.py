@@ -46,7 +46,7 @@ def with_continue(command: Sequence[str], is_set: bool) -> list[str]:
     return [*command[:at], "--continue", *command[at:]]
 
 
-def closing(report: Report, again: Sequence[str] | None = None) -> list[str]:
+def closing(report: Report, again: Sequence[str] | None = None, under_slurm: bool = False) -> list[str]:
     """Return the last screen. A job that needed no help gets none. `again` is the command that continues it."""
     attempts = report["attempts"]
     lines = []
@@ -72,7 +72,9 @@ def closing(report: Report, again: Sequence[str] | None = None) -> list[str]:
         lines.append(_checkpoint(report))
     if report["outcome"] != "succeeded":
         lines += _ahead_of_the_replay(report) + _handed_over(report)
-    if again:
+    if again and under_slurm:  # the command is one node's, and would train on the login node
+        lines.append("to continue: submit the job again, with --continue among healrun's flags")
+    elif again:
         hidden = f", with your secrets in place of {BLOT}" if any(BLOT in word for word in again) else ""
         lines.append(f"to continue{hidden}: {shlex.join(again)}")
     if report["fix"]:
@@ -81,13 +83,14 @@ def closing(report: Report, again: Sequence[str] | None = None) -> list[str]:
 
 
 def report(report: Report) -> list[str]:
+    host = f" on {report['host']}" if len(report["nodes"]) < 2 else ""
     lines = [
         f"job {report['id']}: {report['outcome']}" + (f" ({report['reason']})" if report["reason"] else ""),
         f"command: {shlex.join(report['command'])}",
-        f"started {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(report['started']))} on {report['host']}",
+        f"started {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(report['started']))}{host}",
         *nodes(report["nodes"], report["outcome"]),
     ]
-    if report["checkpoint"]:
+    if report["checkpoint"] and not _is_drill(report):
         lines.append(_checkpoint(report))
     for each in report["attempts"]:
         lines += ["", *attempt(each)]
@@ -172,6 +175,11 @@ def _way_back(details: dict[str, Any]) -> str:
     return f"to go back: {start}, with --strict"
 
 
+def _is_drill(report: Report) -> bool:
+    """A drill puts back the files that were there before it, so what it has saved may be gone."""
+    return bool(report["command"][1:2] == ["drill"])
+
+
 def _checkpoint(report: Report) -> str:
     return f"last good checkpoint: {short(report['checkpoint']['path'])} (step {report['checkpoint']['step']:,})"
 
@@ -179,7 +187,7 @@ def _checkpoint(report: Report) -> str:
 def _handed_over(report: Report) -> list[str]:
     reached = checkpoint_step(report)
     states = [each["handed_over"] for each in report["attempts"] if "handed_over" in each]
-    if not states or states[-1]["step"] <= reached or report["command"][1:2] == ["drill"]:  # which removes it
+    if not states or states[-1]["step"] <= reached or _is_drill(report):
         return []
     return [f"the state of step {states[-1]['step']:,} is kept as {short(states[-1]['path'])}"]
 

@@ -102,8 +102,8 @@ class HangWatcher(Watcher):
 
     def on_message(self, process: ProbedProcess, message: Message) -> None:
         if isinstance(message, LostBatch) and not self._finding:
-            parent = next((rank.rank for rank in self.probes.ranks if rank.pid == process.parent), None)
-            found = diagnose(Evidence((Exit(parent or process.best_rank, 1, error=as_error(message.error)),)))
+            parent = next((rank for rank in self.probes.ranks if rank.pid == process.parent), process)
+            found = diagnose(Evidence((Exit(parent.best_rank, 1, error=as_error(message.error)),)))
             # A worker's other errors may be harmless.
             if found.cause in (Cause.SHM_EXHAUSTED, Cause.FD_EXHAUSTED, PROCESS_LIMIT):
                 self._finding = replace(found, summary=f"a loader worker of {found.summary}")

@@ -1,5 +1,6 @@
 """Records what the check of a resume has found, on every node."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..checkpoints.compare import Match
@@ -8,7 +9,6 @@ from ..checkpoints.restore import Restorer
 from ..cluster.topics import Broadcast
 from ..record.journal import Journal
 from ..record.warnings import Warn
-from ..system.console import Console
 
 _LEADS = {
     Match.EQUIVALENT: "the resume is equivalent",
@@ -36,7 +36,7 @@ class ResumeRecorder:
     job: str
     restorer: Restorer
     journal: Journal
-    console: Console
+    say: Callable[[str], None]
     warn: Warn
 
     def record(self, checked: CheckedResume) -> None:
@@ -46,5 +46,5 @@ class ResumeRecorder:
         pinned = self.restorer.pin(self.job, checked.source) if altering and is_first else None
         self.journal.write("resume_checked", grade=checked.match, differences=checked.differences, pinned=pinned)
         for difference in checked.differences:
-            say = self.warn if altering else self.console.say
+            say = self.warn if altering else self.say
             say(f"{_LEADS[checked.match]}: {difference}")

@@ -31,6 +31,7 @@ _OF_NO_ONE_POLICY = {
         "The batch and the accumulation are set to come nearest to a global batch that cannot be kept. It comes "
         "with an altering change of the number of ranks."
     ),
+    "edited_files": "A restart runs with code or configuration that has changed since the job began. This is altering.",
     "replace_node": "A spare node takes the place of one that was lost or left out.",
     "exclude_node": "The job goes on without a node that is faulty, slow or cut off.",
 }

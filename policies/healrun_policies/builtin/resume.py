@@ -69,7 +69,7 @@ ADVICE = {
     ),
     Cause.UNKNOWN: Advice(
         f"what is shown does not tell the cause: {_WHAT_WOULD_TELL}",
-        "see every rank's exit, error and stack",
+        "restart the job from its last good checkpoint, and show each rank's exit and error",
         _where_to_look,
         meaning="The evidence fits no other cause.",
     ),
