@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import HEALRUN, QUICK_TORCH, TORCHRUN, free_port, write
+from harness import HEALRUN, QUICK_TORCH, TORCHRUN, TRAIN, free_port, write
 
 SHOW = """
     import json, os, sys
@@ -28,6 +28,12 @@ def both(start, tmp_path):
         return jobs
 
     return both
+
+
+def test_a_script_is_not_changed_by_being_watched(both):
+    source = "import sys; sys.stdout = open('seen', 'w', buffering=1)\n" + TRAIN.with_name("observed.py").read_text()
+    ours, theirs = ((job.succeeds().folder / "seen").read_text() for job in both("--standalone show.py", source))
+    assert ours == theirs and len(ours.splitlines()) == 6
 
 
 def seen_by_rank_1(job):

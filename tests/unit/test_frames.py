@@ -34,6 +34,13 @@ def test_a_dictionary_that_the_script_took_from_locals_is_left_alone():
     assert script(0.1) == ({"lr": 0.1}, 3)
 
 
+def test_vars_of_an_object_is_not_taken_for_the_frames_own():
+    def script(epoch):
+        return vars(Big()), read("epoch")
+
+    assert script(3) == ({}, {"epoch": 3})
+
+
 def test_no_code_of_the_scripts_objects_is_run():
     class Touchy:
         def __init__(self):

@@ -105,3 +105,5 @@ def test_a_job_is_found_by_slurms_id_and_still_by_the_start_of_its_own(tmp_path)
     second_task = start_job(tmp_path, "20260103-c", seconds_ago=10, slurm_job="7_1")
     found = [lookup.find(tmp_path, job) for job in ("2", "7_0", "7", "20260101")]
     assert found == [plain, first_task, second_task, plain]
+    with pytest.raises(UsageError, match="no job in this folder has SLURM's id 202"):
+        lookup.find(tmp_path, "202")

@@ -32,13 +32,21 @@ def find(folder: Path, job: str | None) -> Path:
     if job:
         if records := [record for _, slurm_job, record in starts if _is_part(slurm_job, job)]:
             return journal.find(folder, str(records[-1]))
-        if job == submitted:
+        if _is_part(job, submitted):
             raise UsageError(waiting)
+        uses_slurm = submitted or any(slurm_job for _, slurm_job, _ in starts)
+        if uses_slurm and not _is_a_date(job) and not Path(job).exists():
+            raise UsageError(f"no job in this folder has SLURM's id {job}")
     elif not starts:
         raise UsageError(waiting)
     elif not any(began > when or _is_part(slurm_job, submitted) for began, slurm_job, _ in starts):
         print(f"healrun: {waiting}. This is the job before it:", file=sys.stderr)
     return journal.find(folder, job)
+
+
+def _is_a_date(job: str) -> bool:
+    """healrun's own ids begin with one."""
+    return bool(re.fullmatch("20[0-9]{6}", job))
 
 
 def _is_part(slurm_job: str, wanted: str) -> bool:

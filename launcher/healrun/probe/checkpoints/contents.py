@@ -123,7 +123,7 @@ class Contents:
         elif isinstance(value, (list, tuple)):
             for item in value[:_LONGEST_LIST]:
                 self._walk(item, name, depth + 1)
-        elif hasattr(value, "__dataclass_fields__") and hasattr(value, "__dict__"):
+        elif hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__"):
             self._walk(vars(value), name, depth + 1)
 
     def _weights_in(self, mapping: Mapping[Any, Any], name: str) -> list[tuple[str, Any]]:
@@ -135,8 +135,10 @@ class Contents:
             for key, tensor in tensors
             if weights.address(tensor) in self._trained or (_WEIGHT.search(key) and "." in key)
         ]
-        self._has_state_dict |= bool(found) and hasattr(mapping, "_metadata")
-        is_state_dict = hasattr(mapping, "_metadata") or _MODEL.search(name.lower())
+        # With hasattr, a mapping such as DotMap would make the key.
+        has_metadata = sys.modules["inspect"].getattr_static(mapping, "_metadata", None) is not None
+        self._has_state_dict |= bool(found) and has_metadata
+        is_state_dict = has_metadata or _MODEL.search(name.lower())
         return found or (tensors if is_state_dict else [])
 
     def _as_tensor(self, item: Any) -> Any:

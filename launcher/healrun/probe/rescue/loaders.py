@@ -8,7 +8,7 @@ from typing import Any
 
 from ..runtime import ranks
 from ..runtime.hooks import patch
-from ..training.place import length_of
+from ..training.lengths import of_dataset
 from . import hand_over, random_states, values
 from .current import BATCH, PASS, current, or_give_up, tell
 from .operations import is_followed, perform
@@ -70,7 +70,7 @@ def _unpack(reply: Any) -> tuple[Any, Fetched | None]:
 
 def _key_of(dataset: Any) -> int:
     """A data set is known by its size, which is the same in every attempt."""
-    return length_of(dataset) or 0
+    return of_dataset(dataset) or 0
 
 
 def _next_index(real: Any, iterator: Any, /) -> Any:

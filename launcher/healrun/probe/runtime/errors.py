@@ -15,7 +15,7 @@ from ..protocol.process import PROBE
 from . import channel, events
 from .counters import counters
 from .guard import guarded, is_signal_handler
-from .hooks import on_audit, on_import, patch
+from .hooks import Builtin, on_audit, on_import, patch
 from .source import blamed
 
 _LONGEST_CHAIN = 4
@@ -37,7 +37,7 @@ def install() -> None:
     # The audit event comes whichever excepthook the script has set.
     on_audit("sys.excepthook", _uncaught)
     atexit.register(_unheard)
-    patch(sys, "exit", _exit)
+    sys.exit = Builtin(sys.exit, _exit, "sys")
     on_import("multiprocessing.process", lambda module: patch(module.BaseProcess, "run", _run))
     on_import("torch.distributed.distributed_c10d", lambda c10d: patch(c10d, "destroy_process_group", _teardown))
 

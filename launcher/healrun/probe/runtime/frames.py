@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 import zlib
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Callable, NamedTuple
 
 from ..protocol.process import PROBE
@@ -93,13 +93,27 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & _IS_A_FUNCTION:
         return dict(frame.f_locals)
-    if "locals" in code.co_names or frame.f_trace:
+    if _takes_its_locals(code) or frame.f_trace:
         return {}  # the script, or its debugger, holds the very dictionary that a look would change
     snapshot = frame.f_locals
     values = dict(snapshot)
+    if sys.getrefcount(snapshot) > 3:  # the frame's, ours and this call's. So a function that it called has kept it
+        return values
     for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
         snapshot.pop(name, None)  # or the frame would keep this step's tensors alive
     return values
+
+
+@functools.lru_cache(maxsize=256)
+def _takes_its_locals(code: CodeType) -> bool:
+    """`vars()` does, and the common `vars(args)` does not."""
+    import dis
+
+    listed = [each for each in dis.get_instructions(code) if each.opname not in ("PRECALL", "PUSH_NULL")]
+    calls_vars = any(
+        a.argval == "vars" and b.opname.startswith("CALL") and not b.arg for a, b in zip(listed, listed[1:])
+    )
+    return calls_vars or not {"locals", "f_locals", "getargvalues"}.isdisjoint(code.co_names)
 
 
 def _attributes_of(value: Any) -> dict[str, Any]:

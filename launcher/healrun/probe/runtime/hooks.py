@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from typing import Any, Callable
@@ -30,8 +31,12 @@ def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
             while trace and trace.tb_frame.f_code.co_filename.startswith(PROBE):
                 trace = trace.tb_next
             error.__traceback__ = trace
+            del trace  # or a cycle would keep the caller's tensors until the next garbage collection
             raise
 
+    if inspect := sys.modules.get("inspect"):  # its getfullargspec does not follow __wrapped__
+        with contextlib.suppress(TypeError, ValueError):
+            patched.__signature__ = inspect.signature(real)  # type: ignore[attr-defined]
     setattr(owner, name, patched)
 
 

@@ -111,7 +111,8 @@ def _begin_backward(loss: Any) -> None:
             sys.modules["torch"].autograd.Variable._execution_engine.queue_callback(lambda: _end_backward(marks, size))
 
     if not _compiles_autograd():
-        loss.register_hook(queue_the_end)
+        # With this mark, torch does not warn of the hook when the script saves the loss.
+        loss.register_hook(sys.modules["torch.utils.hooks"].unserializable_hook(queue_the_end))
 
 
 @guarded

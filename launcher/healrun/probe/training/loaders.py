@@ -13,7 +13,7 @@ from ..runtime.counters import counters
 from ..runtime.guard import guarded
 from ..runtime.hooks import on_import, patch
 from ..runtime.plan import PLAN
-from . import bad_samples, heartbeat, passes, place, skips, steps
+from . import bad_samples, heartbeat, lengths, passes, place, skips, steps
 
 
 class _State:
@@ -138,7 +138,7 @@ def _watched(fetcher: Any, indices: Any) -> _Indices | None:
     if not (plain and max(indices) < 1 << 62 and fetcher.auto_collation):
         return None
     if "_healrun_size" not in vars(fetcher):
-        fetcher._healrun_size = place.length_of(fetcher.dataset) or 0
+        fetcher._healrun_size = lengths.of_dataset(fetcher.dataset) or 0
     indices = skips.replace(indices, fetcher._healrun_size)
     counters.counts[Counter.DATASET_SIZE] = fetcher._healrun_size
     counters.counts[Counter.BATCH_KEY] = skips.key_of(indices)

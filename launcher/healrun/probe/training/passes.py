@@ -12,7 +12,7 @@ from ..runtime.counters import counters
 from ..runtime.guard import guarded
 from ..runtime.hooks import on_import, patch
 from ..runtime.plan import PLAN
-from .place import length_of
+from . import lengths
 
 
 class _Pass(NamedTuple):
@@ -47,8 +47,8 @@ def note_batch(iterator: Any) -> None:
     number = getattr(iterator, "_num_yielded", 0)
     if number == 1 and sys.modules["torch"].is_grad_enabled():
         sampler = iterator._index_sampler
-        iterator._healrun_pass = _Pass(frames.site(frames.running()), length_of(sampler) or 0)
-        _state.last_of_one = _ends_with_one(sampler) and (length_of(iterator._dataset) or 0)
+        iterator._healrun_pass = _Pass(frames.site(frames.running()), lengths.of_sampler(sampler) or 0)
+        _state.last_of_one = _ends_with_one(sampler) and (lengths.of_dataset(iterator._dataset) or 0)
     _state.latest = getattr(iterator, "_healrun_pass", None)
     if _state.latest:
         _state.batches_left = _state.latest.length - number
@@ -86,7 +86,7 @@ def _tell_of_last_batch(chain: list[BaseException], facts: ErrorFacts) -> None:
 
 def _ends_with_one(batch_sampler: Any) -> bool:
     size = getattr(batch_sampler, "batch_size", None)
-    samples = length_of(getattr(batch_sampler, "sampler", None))
+    samples = lengths.of_sampler(getattr(batch_sampler, "sampler", None))
     if not (isinstance(size, int) and samples) or getattr(batch_sampler, "drop_last", True):
         return False
     return samples > size and samples % size == 1
@@ -99,6 +99,6 @@ def _init(real: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
 
 @guarded
 def _drop_last(loader: Any) -> None:
-    if length_of(loader.dataset) in PLAN.at_import["drop_last_of"] and _ends_with_one(loader.batch_sampler):
+    if _ends_with_one(loader.batch_sampler) and lengths.of_dataset(loader.dataset) in PLAN.at_import["drop_last_of"]:
         loader.batch_sampler.drop_last = True
         vars(loader).update(drop_last=loader.batch_size is not None)  # the loader refuses to have it set

@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 from ..protocol.note import Place
 from ..runtime import frames
+from . import lengths
 
 _EPOCH = re.compile(r"(cur_|current_|i_)?(epoch|ep)(_(i|id|idx|index))?")
 _STEP = re.compile(
@@ -68,7 +69,7 @@ def now(running: list[FrameType]) -> Place:
     return Place(
         epoch=epoch if type(epoch) is int else None,
         batch=_state.trained_on.number if sampler is not None else None,
-        batches=_state.trained_on.number if _state.trained_on.is_last else length_of(sampler),
+        batches=_state.trained_on.number if _state.trained_on.is_last else lengths.of_sampler(sampler),
         counters=_numbers(running, _STEP),
     )
 
@@ -89,10 +90,3 @@ def _numbers(running: list[FrameType], names: re.Pattern[str]) -> dict[str, int]
     found = frames.variables(running, names.fullmatch)
     own = [name for name in found if "." not in name] + [name for name in found if name.startswith("self.")]
     return {name: found[name] for name in own if type(found[name]) is int and abs(found[name]) < 1 << 62}
-
-
-def length_of(sampler: Any) -> int | None:
-    try:
-        return len(sampler)
-    except Exception:  # an endless one has none
-        return None

@@ -1,0 +1,90 @@
+"""Does ordinary things that a careless observer would change, and prints what comes of them."""
+
+import gc
+import inspect
+import io
+import random
+import sys
+import weakref
+
+import torch
+from torch.utils.data import DataLoader
+
+POINTS = torch.arange(64.0).reshape(16, 4) / 64
+
+
+def train(batches):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for batch in batches:
+        model(batch).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def a_sampler_shuffles_to_count():
+    class Buckets:
+        def __init__(self):
+            self.order = list(range(16))
+
+        def __iter__(self):
+            random.shuffle(self.order)
+            return (self.order[first : first + 4] for first in range(0, 16, 4))
+
+        def __len__(self):
+            return sum(1 for _ in self)
+
+    random.seed(0)
+    return train(DataLoader(POINTS, batch_sampler=Buckets())).weight.tolist(), random.random()
+
+
+def a_model_is_freed_after_its_loop():
+    gc.disable()
+    return weakref.ref(train(DataLoader(POINTS, 4)))() is None
+
+
+def settings_are_taken_from_the_variables(rate=0.1):
+    settings = vars()
+    train([POINTS])
+    return list(settings)
+
+
+def a_helper_takes_the_variables(rate=0.1):
+    settings = (lambda: sys._getframe(1).f_locals)()
+    train([POINTS])
+    return settings["rate"]
+
+
+def options_are_filtered_by_a_signature():
+    return inspect.getfullargspec(DataLoader).args, inspect.getfullargspec(torch.load).kwonlyargs
+
+
+def a_saved_mapping_makes_the_keys_that_it_is_asked_for():
+    settings = Settings(rate=1)
+    torch.save({"model": train([POINTS]).state_dict(), "settings": settings}, "state.pt")
+    torch.save(settings, io.BytesIO())
+    return list(settings)
+
+
+class Settings(dict):
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self.setdefault(name, None)
+
+
+class Program:
+    end = sys.exit
+
+
+for case in (
+    a_sampler_shuffles_to_count,
+    a_model_is_freed_after_its_loop,
+    settings_are_taken_from_the_variables,
+    a_helper_takes_the_variables,
+    options_are_filtered_by_a_signature,
+    a_saved_mapping_makes_the_keys_that_it_is_asked_for,
+):
+    print(case.__name__, case())
+Program().end(0)
