@@ -1,10 +1,17 @@
 """Does ordinary things that a careless observer would change, and prints what comes of them."""
 
+import collections
+import fcntl
 import gc
+import glob
 import inspect
 import io
+import os
+import pickle
 import random
+import subprocess
 import sys
+import time
 import weakref
 
 import torch
@@ -16,7 +23,7 @@ POINTS = torch.arange(64.0).reshape(16, 4) / 64
 def train(batches):
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 1)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    optimizer = train.optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for batch in batches:
         model(batch).square().mean().backward()
         optimizer.step()
@@ -67,6 +74,45 @@ def a_saved_mapping_makes_the_keys_that_it_is_asked_for():
     return list(settings)
 
 
+def a_saved_mapping_computes_its_values():
+    class Lazy(collections.UserDict):
+        def __getitem__(self, key):
+            return random.random()
+
+        def __reduce__(self):
+            return dict, ()
+
+    random.seed(0)
+    torch.save({"model": train([POINTS]).state_dict(), "lazy": Lazy(value=None)}, "state.pt")
+    return random.random()
+
+
+def python_closes_the_file():
+    model = train([POINTS])
+    pickle.dump(model.state_dict(), open("state.pkl", "wb"))  # noqa: SIM115
+    return os.path.getsize("state.pkl") > 0
+
+
+def a_lock_is_held_after_the_save():
+    with open("locked.pt", "wb") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        torch.save(train([POINTS]).state_dict(), file)
+        takes_it = "import fcntl; fcntl.lockf(open('locked.pt', 'ab'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+        return subprocess.run([sys.executable, "-I", "-c", takes_it], capture_output=True).returncode
+
+
+def checkpoints_are_sorted_by_change_time():
+    for number in range(5):
+        torch.save(train([POINTS]).state_dict(), f"epoch_{number}.pt")
+        train([POINTS])
+        time.sleep(0.2)
+    names = sorted(glob.glob("epoch_*.pt"))
+    deadline = time.monotonic() + 10  # a busy supervisor may be at them just now
+    while (order := sorted(names, key=os.path.getctime)) != names and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return order
+
+
 class Settings(dict):
     def __getattr__(self, name):
         if name.startswith("__"):
@@ -85,6 +131,10 @@ for case in (
     a_helper_takes_the_variables,
     options_are_filtered_by_a_signature,
     a_saved_mapping_makes_the_keys_that_it_is_asked_for,
+    a_saved_mapping_computes_its_values,
+    python_closes_the_file,
+    a_lock_is_held_after_the_save,
+    checkpoints_are_sorted_by_change_time,
 ):
     print(case.__name__, case())
 Program().end(0)

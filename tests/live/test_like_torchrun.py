@@ -32,8 +32,11 @@ def both(start, tmp_path):
 
 def test_a_script_is_not_changed_by_being_watched(both):
     source = "import sys; sys.stdout = open('seen', 'w', buffering=1)\n" + TRAIN.with_name("observed.py").read_text()
-    ours, theirs = ((job.succeeds().folder / "seen").read_text() for job in both("--standalone show.py", source))
-    assert ours == theirs and len(ours.splitlines()) == 6
+    jobs = [job.succeeds() for job in both("--standalone show.py", source)]
+    ours, theirs = ((job.folder / "seen").read_text() for job in jobs)
+    assert ours == theirs and len(ours.splitlines()) == 10
+    changed = [path.stat().st_ctime_ns for path in sorted(jobs[0].folder.glob("epoch_*.pt"))]
+    assert changed == sorted(set(changed))
 
 
 def seen_by_rank_1(job):

@@ -13,6 +13,7 @@ from healrun.checkpoints.formats import flaw_in
 from healrun.checkpoints.model import TORN, File, Flaw, FlawKind, State
 from healrun.checkpoints.restore import Restorer
 from healrun.probe.checkpoints.contents import Contents
+from healrun.probe.protocol.files import BACKUP_SUFFIX
 from healrun.probe.protocol.note import Note
 from healrun.probe.training import weights
 from trackers import new_tracker
@@ -138,6 +139,23 @@ def test_memory_of_old_checkpoints_is_bounded():
         save(catalog, step, f"{step}.pt")
         catalog.forget_old()
     assert (len(catalog.checkpoints), best(catalog)) == (50, "199.pt")
+
+
+def test_an_old_backup_goes_once_training_goes_on_and_leaves_the_change_times_in_order(tmp_path):
+    catalog = Catalog()
+    backups = Backups(catalog, shared=False)
+    paths = [tmp_path / f"{step}.pt" for step in (4, 8, 12)]
+    for path in paths:
+        path.write_text("weights")
+        backup = path.with_suffix(BACKUP_SUFFIX)
+        backup.hardlink_to(path)
+        save(catalog, int(path.stem), str(path), backup=str(backup))
+    backups.prune()
+    assert [path.stat().st_nlink for path in paths] == [2, 2, 2]
+    catalog.seal(attempt=1, before=13)
+    backups.prune()
+    assert [path.stat().st_nlink for path in paths] == [1, 2, 2]
+    assert paths[0].stat().st_ctime_ns < paths[1].stat().st_ctime_ns < paths[2].stat().st_ctime_ns
 
 
 def test_the_check_finds_each_kind_of_damage(tmp_path):

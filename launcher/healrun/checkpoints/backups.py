@@ -8,7 +8,7 @@ from functools import partial
 
 from ..probe.protocol.objects import is_url
 from ..system.disk import Reading
-from . import ranking, storage
+from . import change_times, ranking, storage
 from .catalog import BEST_KEPT, Catalog
 from .model import File, FlawKind, Key, Origin, SavedCheckpoint, State
 
@@ -134,6 +134,8 @@ class Backups:
         elif space_is_short:  # perhaps too late for a save that has begun, which is then worth another try
             self._given_back = self.releasable_bytes()
         needed = self.needed(kept)
+        if not space_is_short and kept > 1:
+            needed |= self._may_be_sorted_now(kept)
         backups = {file.backup for file in needed}
         content_ids = {file.content_id for file in needed}
         self._release_where(lambda file: file.backup not in backups)
@@ -175,6 +177,14 @@ class Backups:
                 storage.release(unreported)
             storage.remove_if_empty(folder)
 
+    def _may_be_sorted_now(self, kept: int) -> set[File]:
+        """Scripts sort their checkpoints right after a save, and a release upsets the change times for a moment."""
+        if all(saved.sealed for saved in self._catalog.checkpoints[-1:]):
+            return set()
+        recent = reversed(self._catalog.candidates()[: kept + 1])
+        latest = {file.path: file for saved in recent for file in saved.own_files}
+        return {file for file in latest.values() if not file.replaced}
+
     def _best_may_yet_tear(self) -> bool:
         """It looks whole, but until training goes on, a pointer or a further file may join it and be cut short."""
         return any(not best.sealed and best is not self._known_to_all for best in self._catalog.candidates()[:1])
@@ -191,11 +201,15 @@ class Backups:
 
     def _release_where(self, unneeded: Callable[[File], bool]) -> None:
         # What we found on the disk belongs to an earlier job.
-        ours = (saved for saved in self._catalog.checkpoints if saved.origin is not Origin.FOUND)
-        for file in (file for saved in ours for file in saved.own_files):
-            if file.backup and unneeded(file):
-                self._release(file.backup)
-                self._catalog.set_backup(file, None)
+        ours = [saved for saved in self._catalog.checkpoints if saved.origin is not Origin.FOUND]
+        first_changed = len(ours)
+        for number, saved in enumerate(ours):
+            for file in saved.own_files:
+                if file.backup and unneeded(file):
+                    self._release(file.backup)
+                    self._catalog.set_backup(file, None)
+                    first_changed = first_changed if file.replaced else min(first_changed, number)
+        change_times.put_in_order(ours[first_changed:])
 
     def _release(self, backup: str) -> None:
         storage.release(backup)

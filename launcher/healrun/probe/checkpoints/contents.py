@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from ..protocol.files import holds_state
-from ..runtime import channel
+from ..runtime import channel, frames
 from ..runtime.guard import raised_by_signal_handler
 from ..training import optimizers, runs, steps, weights
 
@@ -110,33 +110,40 @@ class Contents:
             self._has_place |= bool(_PLACE.search(name.lower()))
         elif depth > _DEEPEST or _GRADIENTS.search(name.lower()):
             return
+        elif isinstance(value, dict):
+            self._look_into_dict(value, name, depth)
+        elif type(value).__name__ == "NpzFile":  # it reads an array each time that it is asked for it
+            self._look_into_dict(_arrays_in(value), name, depth)
         elif isinstance(value, Mapping):
-            if type(value).__name__ == "NpzFile":  # it reads an array each time that it is asked for it
-                value = _arrays_in(value)
-            if "param_groups" in value and isinstance(value.get("state"), Mapping):
-                self._add_optimizer(value["state"])
-                return
-            self._add("weights", self._weights_in(value, name))
-            for key, item in islice(value.items(), 1000):
-                if not isinstance(item, torch.Tensor):
-                    self._walk(item, str(key), depth + 1)
+            for item in frames.attributes_of(value).values():
+                self._walk(item, name, depth + 1)
         elif isinstance(value, (list, tuple)):
             for item in value[:_LONGEST_LIST]:
                 self._walk(item, name, depth + 1)
         elif hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__"):
             self._walk(vars(value), name, depth + 1)
 
-    def _weights_in(self, mapping: Mapping[Any, Any], name: str) -> list[tuple[str, Any]]:
+    def _look_into_dict(self, given: dict[Any, Any], name: str, depth: int) -> None:
+        """This calls none of a subclass's own methods, which may compute a value or make the key that is asked for."""
+        items = dict(islice(dict.items(given), _MOST_VISITS))
+        if "param_groups" in items and isinstance(items.get("state"), Mapping):
+            self._add_optimizer(items["state"])
+            return
+        has_metadata = sys.modules["inspect"].getattr_static(given, "_metadata", None) is not None
+        self._add("weights", self._weights_in(items, name, has_metadata))
+        for key, item in islice(items.items(), 1000):
+            if not isinstance(item, self._torch.Tensor):
+                self._walk(item, str(key), depth + 1)
+
+    def _weights_in(self, mapping: dict[Any, Any], name: str, has_metadata: bool) -> list[tuple[str, Any]]:
         """Where weights can be told from other buffers, only they count: a buffer may hold NaN on purpose."""
-        items = ((str(key), self._as_tensor(item)) for key, item in islice(mapping.items(), _MOST_VISITS))
+        items = ((str(key), self._as_tensor(item)) for key, item in mapping.items())
         tensors = [(key, item) for key, item in items if item is not None]
         found = [
             (key, tensor)
             for key, tensor in tensors
             if weights.address(tensor) in self._trained or (_WEIGHT.search(key) and "." in key)
         ]
-        # With hasattr, a mapping such as DotMap would make the key.
-        has_metadata = sys.modules["inspect"].getattr_static(mapping, "_metadata", None) is not None
         self._has_state_dict |= bool(found) and has_metadata
         is_state_dict = has_metadata or _MODEL.search(name.lower())
         return found or (tensors if is_state_dict else [])

@@ -75,3 +75,9 @@ def _has_a_probe(process: str) -> bool:
 
 
 _everywhere = Search(_open_anywhere)
+
+
+def has_posix_lock(descriptor: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{descriptor}", "rb") as info:
+        return b" POSIX " in info.read()
+    return False

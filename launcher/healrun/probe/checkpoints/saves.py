@@ -20,7 +20,7 @@ from ..runtime.compiler import compiling
 from ..runtime.guard import protective
 from ..runtime.hooks import on_audit, on_import, patch
 from ..training import after_save, collectives, notes, steps
-from . import backups, buffers, own_work, sidecars, uploads
+from . import backups, buffers, handles, own_work, sidecars, uploads
 from .contents import Contents
 from .retries import content_id_at
 
@@ -53,7 +53,7 @@ class Save:
         self.number = next(_state.numbers)
         self.path = path
         self.nan = nan
-        self.stream: Any = None  # a compressor or the like, which has the last bytes until it is closed
+        self.stream: Callable[[], Any] = lambda: None  # gives what has the last bytes until it is closed
         self.content_id: str | None = None  # of the buffer that was saved to
         self.handle: int | None = None  # the descriptor that was saved to, if it is likely to be closed next
         self._after_abort = False
@@ -215,8 +215,10 @@ def _background_step(path: str) -> int:
 def _end(save: Save, target: Any, complete: bool, until_closed: bool) -> None:
     file = getattr(target, "file", target)  # tempfile wraps its files
     direct = isinstance(file, (io.FileIO, io.BufferedWriter, io.BufferedRandom)) and not until_closed
+    if direct and not file.closed and handles.has_posix_lock(file.fileno()):
+        direct = False  # closing a descriptor of ours on that file would release the lock
     if complete and save.path and not (direct or isinstance(file, (str, os.PathLike))):
-        save.stream = target
+        save.stream = _weakly(target)
         _state.waiting.append(save)
         return
     if complete and save.path and isinstance(file, io.IOBase) and not file.closed and file not in _state.held:
@@ -230,6 +232,14 @@ def _end(save: Save, target: Any, complete: bool, until_closed: bool) -> None:
         if save.content_id:
             buffers.expect(save.content_id, save)
             uploads.expect(save.content_id, save)
+
+
+def _weakly(stream: Any) -> Callable[[], Any]:
+    """A script may leave it to Python to close the stream, as in `pickle.dump(state, open(path, "wb"))`."""
+    try:
+        return weakref.ref(stream)
+    except TypeError:
+        return lambda: stream
 
 
 def _copy_those_left_open() -> None:
@@ -248,7 +258,7 @@ def _opening(*_: Any) -> None:
 
 def _end_those_closed() -> None:
     for save in list(_state.waiting):
-        if getattr(save.stream, "closed", True) and save in _state.waiting:
+        if getattr(save.stream(), "closed", True) and save in _state.waiting:
             _state.waiting.remove(save)
             save.end(complete=True)
 

@@ -83,7 +83,7 @@ def variables(frames: list[FrameType], wanted: Callable[[str], object]) -> dict[
         for name, value in _locals_of(frame).items():
             if isinstance(name, str) and wanted(name):
                 found[name] = value
-            for attribute, item in _attributes_of(value).items():
+            for attribute, item in attributes_of(value).items():
                 if isinstance(attribute, str) and wanted(attribute):
                     found[f"{name}.{attribute}"] = item
     return found
@@ -116,7 +116,7 @@ def _takes_its_locals(code: CodeType) -> bool:
     return calls_vars or not {"locals", "f_locals", "getargvalues"}.isdisjoint(code.co_names)
 
 
-def _attributes_of(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     """This runs none of the object's own code. The parsed options are passed over, as they hold no state."""
     if issubclass(type(value), (type, ModuleType, FunctionType, dict)) or type(value).__name__ == "Namespace":
         return {}
