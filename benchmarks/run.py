@@ -153,7 +153,7 @@ def scale(launcher):
 MEASURES = {
     measure.__name__: measure for measure in (plain, cold, bare, tensors, trainer, hooks, saves, cpu, goodput, scale)
 }
-ONCE = (cpu, goodput, scale)  # long, and steady from run to run
+ONCE = (saves, cpu, goodput, scale)  # long, and each of many samples
 
 
 def show(results):

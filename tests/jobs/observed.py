@@ -113,6 +113,20 @@ def checkpoints_are_sorted_by_change_time():
     return order
 
 
+def a_file_error_is_handled():
+    try:
+        os.remove("long" * 100)
+    except OSError as error:
+        return error.errno
+
+
+def each_save_has_a_folder():
+    for number in range(5):
+        os.mkdir(f"run_{number}")
+        torch.save(train([POINTS]).state_dict(), f"run_{number}/model.pt")
+        time.sleep(0.02)
+
+
 class Settings(dict):
     def __getattr__(self, name):
         if name.startswith("__"):
@@ -135,6 +149,8 @@ for case in (
     python_closes_the_file,
     a_lock_is_held_after_the_save,
     checkpoints_are_sorted_by_change_time,
+    a_file_error_is_handled,
+    each_save_has_a_folder,
 ):
     print(case.__name__, case())
 Program().end(0)

@@ -34,9 +34,10 @@ def test_a_script_is_not_changed_by_being_watched(both):
     source = "import sys; sys.stdout = open('seen', 'w', buffering=1)\n" + TRAIN.with_name("observed.py").read_text()
     jobs = [job.succeeds() for job in both("--standalone show.py", source)]
     ours, theirs = ((job.folder / "seen").read_text() for job in jobs)
-    assert ours == theirs and len(ours.splitlines()) == 10
-    changed = [path.stat().st_ctime_ns for path in sorted(jobs[0].folder.glob("epoch_*.pt"))]
-    assert changed == sorted(set(changed))
+    assert ours == theirs and len(ours.splitlines()) == 12
+    for pattern, field in ("epoch_*", "st_ctime_ns"), ("run_*", "st_ctime_ns"), ("run_*", "st_mtime_ns"):
+        times = [getattr(path.stat(), field) for path in sorted(jobs[0].folder.glob(pattern))]
+        assert len(times) == 5 and times == sorted(set(times))
 
 
 def seen_by_rank_1(job):

@@ -25,12 +25,12 @@ def test_a_torchrun_in_a_shell_wrapper_neither_restarts_nor_hides_the_failure(st
 
 
 def test_hydra_keeps_its_folder_and_takes_a_resume_arg(run, tmp_path):
-    write(
-        tmp_path / "conf.yaml", "resume: null\nhydra:\n  run:\n    dir: runs/${now:%H%M%S%f}\n  job:\n    chdir: true"
-    )
+    write(tmp_path / "conf.yaml", "resume: null\nhydra:\n  run:\n    dir: ${new_folder:}\n  job:\n    chdir: true")
     source = f"""
         {IMPORT_TORCH}
-        import hydra, os
+        import hydra, omegaconf, os, tempfile
+        os.makedirs("runs", exist_ok=True)
+        omegaconf.OmegaConf.register_new_resolver("new_folder", lambda: tempfile.mkdtemp(dir="runs"))
         @hydra.main(config_path=".", config_name="conf", version_base=None)
         def main(config):
             net = torch.nn.Linear(2, 2)

@@ -14,7 +14,7 @@ DATA = list(range(16))
 
 def sampler(length):
     own = type("Own", (), {"__len__": length, "__iter__": lambda self: iter(DATA), "order": lambda self: DATA})()
-    vars(own).update(data=DATA, size=2, draw=random.random)
+    vars(own).update(data=DATA, size=2, draw=random.random, parts=[DATA])
     return own
 
 
@@ -35,6 +35,7 @@ def caches(self):
         (sampler(lambda self: len(self.order())), None),
         (sampler(lambda self: int(self.draw())), None),
         (sampler(caches), None),
+        (sampler(lambda self: len(self.parts[0])), None),
     ],
 )
 def test_only_a_length_that_is_calculated_is_asked_for_also_through_wrappers(inner, batches):

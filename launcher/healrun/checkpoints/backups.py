@@ -176,6 +176,7 @@ class Backups:
             for unreported in () if keep_only_copies else storage.backups_in(folder):
                 storage.release(unreported)
             storage.remove_if_empty(folder)
+        change_times.put_folders_in_order({os.path.dirname(os.path.dirname(folder)) for folder in self._folders})
 
     def _may_be_sorted_now(self, kept: int) -> set[File]:
         """Scripts sort their checkpoints right after a save, and a release upsets the change times for a moment."""

@@ -7,7 +7,7 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..probe.protocol.objects import is_url
 from . import storage
@@ -25,6 +25,13 @@ def put_in_order(checkpoints: Sequence[SavedCheckpoint]) -> None:
         storage.worker.start(lambda: _put_in_order(groups))
 
 
+@storage.worker.makes
+def put_folders_in_order(folders: Collection[str]) -> None:
+    """Removing the hidden folders from them has renewed their change times, and left their modification times."""
+    with contextlib.suppress(OSError):
+        _put_in_order([[folder] for folder in sorted(filter(os.path.isdir, folders), key=os.path.getmtime)])
+
+
 def _put_in_order(groups: list[list[str]]) -> None:
     latest = 0
     with contextlib.suppress(OSError):  # TimeoutError too, where a change of mode leaves the time as it is
@@ -39,8 +46,16 @@ def _change_after(path: str, time_ns: int) -> int:
         while (status := os.stat(path)).st_ctime_ns <= time_ns:
             if time.monotonic() > deadline:
                 raise TimeoutError
-            os.chmod(path, stat.S_IMODE(status.st_mode))
+            _renew(path, status)
             if os.stat(path).st_ctime_ns <= time_ns:
                 time.sleep(_SECONDS_BETWEEN_TRIES)
         return status.st_ctime_ns
     return 0
+
+
+def _renew(path: str, status: os.stat_result) -> None:
+    """chmod may clear a folder's setgid bit, and utime could undo the time of a save that has just begun."""
+    if stat.S_ISDIR(status.st_mode):
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    else:
+        os.chmod(path, stat.S_IMODE(status.st_mode))

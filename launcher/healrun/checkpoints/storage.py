@@ -315,7 +315,15 @@ def remove_if_empty(hidden: str) -> None:
     if is_url(hidden):
         return BUCKETS.worker.call(lambda: None)  # a store has no empty folders
     or_none(os.rmdir, hidden)
-    or_none(os.rmdir, os.path.dirname(hidden))
+    or_none(_remove_unseen, os.path.dirname(hidden))
+
+
+def _remove_unseen(hidden: str) -> None:
+    """A script may find its latest checkpoint by the time of the folder that holds this one."""
+    folder = os.path.dirname(hidden)
+    status = os.stat(folder)
+    os.rmdir(hidden)
+    os.utime(folder, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 @operation

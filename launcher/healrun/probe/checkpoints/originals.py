@@ -6,6 +6,7 @@ These are the files that earlier attempts, or an unfinished job, left behind. In
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -22,6 +23,7 @@ from ..training import outputs
 from . import backups, kept_copies, loads, own_work
 
 _NOT_WORTH_KEEPING = re.compile(r"^/(dev|proc|sys)/|/(__pycache__|\.cache|\.healrun)/|\.lock$")
+_OF_A_BAD_PATH = (errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)
 _DRILL = PLAN.at_import["drill"]
 
 
@@ -50,6 +52,7 @@ def _renaming(source: Any, target: Any, source_folder: int = -1, target_folder: 
 def _keep(path: str, replaced: bool = False, in_place: bool = False) -> None:
     if own_work.under_way() or not PLAN.is_ready or _NOT_WORTH_KEEPING.search(path):
         return
+    status = None
     try:
         status = os.lstat(path)
         for_drill = _DRILL is not None and status.st_mtime < _DRILL["began"]
@@ -65,6 +68,9 @@ def _keep(path: str, replaced: bool = False, in_place: bool = False) -> None:
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:
+        may_be_left = _DRILL or PLAN.late["is_restart"] or path in PLAN.late["left_behind"]["of_other_jobs"]
+        if status is None and (error.errno in _OF_A_BAD_PATH or not may_be_left):
+            return  # the script meets the same error, or no file is at stake
         channel.send(Unprotected(path=path, error=error.strerror))
         if _DRILL or not PLAN.late["resuming"]:
             os._exit(1)  # the job ends rather than lose the user's file

@@ -48,10 +48,10 @@ def _keep_hydra_folder(config: Any) -> None:
     from omegaconf import read_write  # type: ignore[import-not-found,unused-ignore]
 
     name = f"hydra {os.environ.get('RANK', ranks.rank())}"
-    if earlier := channel.kept(name):
-        with read_write(config.hydra.run):
-            config.hydra.run.dir = earlier.replace("${", "\\${")  # or OmegaConf would interpolate it
-    channel.keep(name, os.path.abspath(config.hydra.run.dir))
+    folder = channel.kept(name) or str(config.hydra.run.dir)
+    with read_write(config.hydra.run):  # also at first, or a resolver that picks a new folder would run again
+        config.hydra.run.dir = folder.replace("${", "\\${")  # or OmegaConf would interpolate it
+    channel.keep(name, os.path.abspath(folder))
 
 
 def _timm_folder(real: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,7 @@ def _only_calculates(sampler: Any, depth: int) -> bool:
         return True
     attributes = getattr(sampler, "__dict__", {})
     names = set(method.__code__.co_names)
-    is_plain = names <= _ARITHMETIC | attributes.keys() and not _loops_or_stores(method.__code__)
+    is_plain = names <= _ARITHMETIC | attributes.keys() and not _loops_indexes_or_stores(method.__code__)
     if not depth or not (is_plain or str(method.__module__).startswith("torch.")):
         return False
     inner = [attributes[name] for name in names & attributes.keys()]
@@ -46,8 +46,8 @@ def _only_calculates(sampler: Any, depth: int) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _loops_or_stores(code: CodeType) -> bool:
+def _loops_indexes_or_stores(code: CodeType) -> bool:
     import dis
 
     operations = {instruction.opname for instruction in dis.get_instructions(code)}
-    return not operations.isdisjoint({"GET_ITER", "STORE_ATTR", "STORE_SUBSCR"})
+    return not operations.isdisjoint({"GET_ITER", "BINARY_SUBSCR", "STORE_ATTR", "STORE_SUBSCR"})
