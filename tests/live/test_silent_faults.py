@@ -57,7 +57,8 @@ def test_a_flipped_bit_on_the_node_that_saves_is_rolled_back_to_the_very_same_we
 
 
 def test_a_bit_that_flips_in_the_last_step_does_not_stay_in_the_last_checkpoint(train, clean):
-    flips = "def after_step():\n if step == 16 and rank == 0 and once(): flip()"
+    # After the epoch's own digest, which could end the attempt before the save has begun.
+    flips = "overwrite = save\ndef save():\n if step == 16 and rank == 0 and once(): flip()\n overwrite()"
     job = train(FLIP, OVERWRITES, flips, ranks=2).succeeds()
     assert (job.failures, job.result["weights"]) == ([("silent_corruption", None)], clean)
     assert job.says("last.pt was saved after the replicas had last agreed") and job.steps.count(12) == 1

@@ -106,7 +106,9 @@ class CorruptionWatcher(Watcher):
 
     def _note_difference(self, difference: Difference, digests: list[NodeDigest]) -> None:
         base = self._base_step
-        split = Split(agreed=base + self._agreed, differed=base + digests[0].step)
+        # A step may have two digests, with a validation and a save between them. That save is then in doubt.
+        agreed = min(self._agreed, max(0, digests[0].step - 1))
+        split = Split(agreed=base + agreed, differed=base + digests[0].step)
         name = "".join(self._own.names[difference.first_part :][:1])
         summary = f"the weights of {difference.who} have drifted apart by step {split['differed']:,}"
         summary += f", first in {name}" if name else ""
