@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import sys
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +19,18 @@ from ..runtime.plan import PLAN
 _RECORDERS = {"nccl": ("_dump_nccl_trace_json", False), "gloo": ("_dump_fr_trace_json", True)}
 _MOST_PENDING = 20
 _BATCH = "nccl:coalesced"  # the entry of a whole batch_isend_irecv
+_SECONDS_TO_FIRST_USE = 2.0  # of a group that is made during the training
+
+
+class _State:
+    """This holds what is known of groups that the flight recorder has yet to list."""
+
+    def __init__(self) -> None:
+        self.made_at = -math.inf  # the latest one; infinite while it is being made
+        self.had_an_unused_one = False
+
+
+_state = _State()
 
 
 def install() -> None:
@@ -37,6 +51,18 @@ def _set_defaults_of_old_torch(version: Any) -> None:
     # These releases have a flight recorder that we can read, but may leave it off.
     if (2, 5) <= release < (2, 11) and "TORCH_FR_BUFFER_SIZE" not in os.environ:
         os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
+
+
+def may_list_a_new_group(has_trained: bool) -> bool:
+    """Tell whether the recorder may be adding a group, as it does when that is made and at its first collective.
+
+    torch reads those lists with no lock, so `status` could then crash the process.
+    """
+    if has_trained and time.monotonic() > _state.made_at + _SECONDS_TO_FIRST_USE:
+        return False
+    had_one = _state.had_an_unused_one
+    _state.had_an_unused_one = any(not number for number, _ in _sequence_numbers().values())
+    return had_one or _state.had_an_unused_one or _state.made_at == math.inf
 
 
 def status() -> dict[str, list[Any]]:
@@ -147,7 +173,12 @@ def _at_least_planned(given: timedelta) -> timedelta:
 
 def _new_group(real: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = _with_timeout(real, args, kwargs) or (args, kwargs)
-    return real(*args, **kwargs)
+    _state.made_at = math.inf
+    try:
+        return real(*args, **kwargs)
+    finally:
+        _state.made_at = time.monotonic()
+        _state.had_an_unused_one = True
 
 
 @guarded

@@ -74,8 +74,8 @@ def start_listener() -> None:
 
 
 def _introduce(main: int) -> None:
-    # The script's signals must interrupt its own threads, not this one.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {DUMP_SIGNAL})
+    # The script's signals must interrupt its own threads, not this one. A crash in it should still leave its stack.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {DUMP_SIGNAL, signal.SIGSEGV})
     channel.send(Threads(listener=threading.get_native_id(), main=main))
 
 
@@ -88,6 +88,8 @@ class _Heartbeat:
         self._beating = threading.Lock()
         self._answered = 0
         self._activity: Any = None
+        self._groups: dict[str, list[Any]] = {}
+        self._place: Any = None  # of the main thread
         self._has_started = False
 
     def start(self) -> bool:
@@ -110,7 +112,11 @@ class _Heartbeat:
     @guarded
     def _beat(self) -> None:
         counts = counters.counts
-        groups = _status() or {}
+        asked = counts[Counter.ASKED]
+        # This thread gets the GIL just as the main one enters a collective, unless that one stands still.
+        if asked != self._answered or not _may_list_a_new_group(bool(counts[Counter.STEPS])) or self._stands_still():
+            self._groups = _status() or {}
+        groups = self._groups
         counts[Counter.ENQUEUED] = sum(enqueued for enqueued, _ in groups.values()) % (1 << 62)
         counts[Counter.COMPLETED] = sum(completed or 0 for _, completed in groups.values())
         known = [enqueued > completed for enqueued, completed in groups.values() if completed is not None]
@@ -118,7 +124,6 @@ class _Heartbeat:
             counts[Counter.BEATS_WAITING] += 1
         counts[Counter.BEATS] += 1
 
-        asked = counts[Counter.ASKED]
         if asked != self._answered or counts[Counter.BEATS] % _BEATS_A_LOOK == 0:
             activity = counts[Counter.BACKWARDS], counts[Counter.BATCHES]
             if activity == self._activity:
@@ -127,6 +132,13 @@ class _Heartbeat:
         if asked != self._answered:
             self._answered = asked
             self._describe(asked, groups)
+
+    def _stands_still(self) -> bool:
+        """Tell whether the main thread is where it was at the last look."""
+        before = self._place
+        frame = stacks.current_frames().get(self._main)
+        self._place = frame and (frame.f_code, frame.f_lasti)
+        return bool(self._place == before)
 
     def _count_forward(self) -> None:
         """Count forward passes by sampling, since a hook on every module would slow each step.
@@ -159,6 +171,7 @@ class _Heartbeat:
 
 
 _status = guarded(collectives.status)
+_may_list_a_new_group = guarded(collectives.may_list_a_new_group)
 _pending = guarded(collectives.pending)
 _seconds_gpu_stalled = guarded(gpu_progress.seconds_stalled)
 _passes_reached = guarded(losses.passes_reached)
