@@ -36,7 +36,7 @@ class _State:
         self.due = 0.0
         self.marks: list[Any] = []  # the beginning and the end of each span
         self.size = 0
-        self.pending: deque[tuple[list[Any], int]] = deque(maxlen=_MOST_PENDING)
+        self.pending: deque[tuple[list[Any], int]] = deque()
         self.times: deque[int] = deque(maxlen=_WINDOW)
         self.sizes: deque[int] = deque(maxlen=_WINDOW)
         self.count = 0
@@ -100,7 +100,6 @@ def _begin_backward(loss: Any) -> None:
         return
     if _state.count >= _WINDOW:
         _state.due = time.monotonic() + _SECONDS_BETWEEN_SAMPLES
-    _read_ready()
     marks.append(_mark())
     size = _state.size
 
@@ -128,7 +127,11 @@ def _compiles_autograd() -> bool:
 
 
 def _is_due() -> bool:
-    return time.monotonic() >= _state.due and not capturing()
+    """A host that never waits for its GPU may be many passes ahead of it, and then times only some."""
+    if time.monotonic() < _state.due or capturing():
+        return False
+    _read_ready()
+    return len(_state.pending) < _MOST_PENDING
 
 
 def _mark() -> Any:
