@@ -4,6 +4,8 @@ from types import SimpleNamespace
 
 import torch
 
+from healrun.probe.protocol.counters import Counter
+from healrun.probe.runtime.counters import counters
 from healrun.probe.training import compute_time
 
 
@@ -18,7 +20,7 @@ def test_passes_are_timed_although_the_host_is_far_ahead_of_the_gpu(monkeypatch)
     state.model, state.gpu = 1, "cuda:0"
     monkeypatch.setattr(compute_time, "_state", state)
     monkeypatch.setattr(compute_time, "_mark", mark)
-    monkeypatch.setattr(compute_time, "_sum_up", lambda: None)
+    monkeypatch.setattr(counters, "counts", [0] * len(Counter))
     weight = torch.ones(1, requires_grad=True)
     for step in range(150):
         host.step = step
@@ -28,3 +30,4 @@ def test_passes_are_timed_although_the_host_is_far_ahead_of_the_gpu(monkeypatch)
         compute_time._begin_backward(loss)
         loss.backward()
     assert list(state.times) == [2_000_000] * 40
+    assert counters.counts[Counter.RUNS_AHEAD]

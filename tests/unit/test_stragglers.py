@@ -47,6 +47,12 @@ def test_only_a_steady_and_costly_lag_behind_like_ranks_counts(odd, step):
     assert Finder().look(nodes(eight(r5=odd), step)) is None
 
 
+@pytest.mark.parametrize("own_runs_ahead, where", [(True, "compute"), (False, "")])
+def test_a_gpu_that_alone_waits_for_its_host_is_not_taken_for_a_slow_one(own_runs_ahead, where):
+    ranks = [timed(0, 0.12, runs_ahead=own_runs_ahead), timed(1, runs_ahead=True)]
+    assert Finder().look(nodes(ranks)).where == where
+
+
 @pytest.mark.parametrize("seed", range(50))
 def test_jitter_a_logging_rank_0_and_unequal_batches_are_no_fault(seed):
     draw = random.Random(seed)

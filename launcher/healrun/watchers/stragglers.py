@@ -83,6 +83,7 @@ class TimesWatcher(Watcher):
             median=median,
             high=high,
             input_size=rank.count(Counter.INPUT_SIZE),
+            runs_ahead=bool(rank.count(Counter.RUNS_AHEAD)),
             samples=beats,
             waiting=round(waiting / max(beats, 1), 3),
             fetching=round(fetch_ns / 1e9 / (last.at - before.at), 3),

@@ -29,6 +29,7 @@ class RankTimes(NamedTuple):
     samples: int = 0
     waiting: float = 0.0  # the share spent in collectives
     fetching: float = 0.0
+    runs_ahead: bool = False  # its host is a pass or more ahead of its GPU
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,9 @@ class Finder:
             return None
         lag = min((own.median - peer.median) * node.passes, node.step)
         if own.low > peer.high > 0 and lag >= _COSTLY * (node.step - lag):
+            if peer.runs_ahead and not own.runs_ahead:
+                # Its GPU waits for each launch, as after a `.item()` on this rank alone. The peer's never does.
+                return Straggler(node, own, lag, "")
             return Straggler(node, own, lag, "compute", slower=own.median / peer.median - 1)
         return self._by_waiting(node, own)
 

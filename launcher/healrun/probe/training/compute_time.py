@@ -39,6 +39,7 @@ class _State:
         self.pending: deque[tuple[list[Any], int]] = deque()
         self.times: deque[int] = deque(maxlen=_WINDOW)
         self.sizes: deque[int] = deque(maxlen=_WINDOW)
+        self.was_ahead: deque[bool] = deque(maxlen=_WINDOW)
         self.count = 0
 
 
@@ -131,6 +132,7 @@ def _is_due() -> bool:
     if time.monotonic() < _state.due or capturing():
         return False
     _read_ready()
+    _state.was_ahead.append(bool(_state.pending))
     return len(_state.pending) < _MOST_PENDING
 
 
@@ -159,6 +161,7 @@ def _sum_up() -> None:
     counts[Counter.INPUT_SIZE] = sorted(_state.sizes)[len(_state.sizes) // 2]
     if _state.count < _WINDOW:
         return
+    counts[Counter.RUNS_AHEAD] = 2 * sum(_state.was_ahead) > len(_state.was_ahead)
     times = sorted(_state.times)
     counts[Counter.COMPUTE_HIGH_NS] = times[-1 - _WINDOW // 4]
     counts[Counter.COMPUTE_MEDIAN_NS] = times[_WINDOW // 2]
