@@ -95,6 +95,7 @@ def _lose(trial, strike, takes_srun):
     stays = _standing_by(trial) and not (takes_srun and node == field("batchhost"))
     trial.witness.may_go_back = STEPS_BETWEEN_SAVES  # the others may not have heard of its very last save
     strike(rank, node)
+    trial.witness.may_go_back = STEPS_BETWEEN_SAVES  # a save may have ended while it was struck
     trial.wait_for(lambda: len(trial.failures()) > len(trial.expected), "the record of the loss")
     return rank, node, stays
 

@@ -29,7 +29,7 @@ class RankTimes(NamedTuple):
     samples: int = 0
     waiting: float = 0.0  # the share spent in collectives
     fetching: float = 0.0
-    runs_ahead: bool = False  # its host is a pass or more ahead of its GPU
+    runs_ahead: bool = False  # its host queues whole passes before its GPU begins them
 
 
 @dataclass(frozen=True)

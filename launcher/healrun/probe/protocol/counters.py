@@ -53,7 +53,7 @@ class Counter(IntEnum):
 
     LOSS = 31  # the bits of the latest one, as a double; 0 if none has been read
 
-    RUNS_AHEAD = 32  # 1 if the host has mostly begun a pass before the GPU had ended the last timed one
+    RUNS_AHEAD = 32  # 1 if the host has mostly queued a whole backward pass before the GPU began it
 
 
 WIDTH = 8

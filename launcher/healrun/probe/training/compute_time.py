@@ -117,6 +117,7 @@ def _begin_backward(loss: Any) -> None:
 
 @guarded
 def _end_backward(marks: list[Any], size: int) -> None:
+    _state.was_ahead.append(_state.gpu is not None and not marks[-1].query())
     marks.append(_mark())
     _state.pending.append((marks, size))
 
@@ -132,7 +133,6 @@ def _is_due() -> bool:
     if time.monotonic() < _state.due or capturing():
         return False
     _read_ready()
-    _state.was_ahead.append(bool(_state.pending))
     return len(_state.pending) < _MOST_PENDING
 
 
