@@ -189,7 +189,7 @@ def plot(results, path):
     axes.set_xlabel("seconds: median, and least to most")
     axes.invert_yaxis()
     axes.margins(x=0.12)
-    axes.legend(frameon=False, loc="upper right")
+    figure.legend(frameon=False, loc="outside upper center", ncols=len(INSTALLED))
     figure.savefig(path, dpi=110)
 
 
