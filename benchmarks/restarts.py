@@ -20,7 +20,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "healrun", SCRIPT, str(restarts)]
         subprocess.run(command, cwd=folder, stderr=subprocess.DEVNULL, check=True)
-        rows = [json.loads(line) for line in Path(folder, "supervisor.jsonl").read_text().splitlines()]
+        rows = [json.loads(line) for line in Path(folder, "supervisor.log").read_text().splitlines()]
         record = sum(map(os.path.getsize, Path(folder).glob(".healrun/*/journal-*")))
     first, last = rows[WARM_UP], rows[restarts]
     print(f"{'restarts':12}{WARM_UP:8}{restarts:8}   ratio")

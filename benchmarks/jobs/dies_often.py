@@ -32,7 +32,7 @@ for step, batch in enumerate(torch.utils.data.DataLoader(torch.zeros(10_000, 4),
     if step % 10 == 9 and b'"ready": 1' in journal.read_bytes()[seen:]:
         supervisor = psutil.Process().parent()
         held = {"RSS (MiB)": supervisor.memory_info().rss / 2**20, "open files": supervisor.num_fds()}
-        with open("supervisor.jsonl", "a") as log:
+        with open("supervisor.log", "a") as log:
             print(json.dumps({**held, "threads": supervisor.num_threads()}), file=log)
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == sys.argv[1]:
             break
