@@ -6,7 +6,7 @@ import sys
 from types import CodeType
 from typing import Any, Callable
 
-from . import events, hooks
+from . import hooks
 from .guard import guarded
 from .hooks import on_import, patch
 
@@ -65,7 +65,7 @@ def _keep_out_of_graphs(_: Any) -> None:
         return
     never = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
     only_itself = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
-    for function in guarded(compiling), events.Event._emit, hooks.audit, compiling:  # all guards share one code object
-        eval_frame.set_code_exec_strategy(function.__code__, never)
+    for code in guarded(compiling).__code__, hooks.audit.__code__, compiling.__code__:  # all guards share the first
+        eval_frame.set_code_exec_strategy(code, never)
     for code in _state.wrappers:
         eval_frame.set_code_exec_strategy(code, only_itself)

@@ -5,40 +5,23 @@ from __future__ import annotations
 from typing import Any, Callable, Generic, List, Optional, cast
 
 from ..protocol.facts import ErrorFacts
-from .guard import Hook, guarded, raised_by_signal_handler, report
+from .guard import Hook, guarded, protective
 from .plan import PLAN
 
 
 class Event(Generic[Hook]):
-    """An event calls its subscribers in order. A fault in one is dealt with as by a guard, and stops no other."""
+    """An event calls its subscribers in order. Each has a guard of its own, so a fault in one stops no other."""
 
     def __init__(self) -> None:
         self.emit = cast(Hook, self._emit)  # it takes what the subscribers take
         self._subscribers: list[Hook] = []
-        self._kept_on: set[Hook] = set()
-        self._failed: set[Hook] = set()
 
     def subscribe(self, hook: Hook, keep_on: bool = False) -> None:
-        self._subscribers.append(hook)
-        if keep_on:
-            self._kept_on.add(hook)
+        self._subscribers.append(protective(hook) if keep_on else guarded(hook))
 
     def _emit(self, *args: Any) -> None:
-        """A step has some twenty subscribers, and a guard around each would be a tenth of the probe's cost."""
         for hook in self._subscribers:
-            try:
-                hook(*args)
-            except Exception as error:
-                if raised_by_signal_handler(error):
-                    raise
-                self._note_fault(hook, error)
-
-    def _note_fault(self, hook: Hook, error: Exception) -> None:
-        if hook not in self._failed:
-            self._failed.add(hook)
-            report(hook, error, hook in self._kept_on)
-        if hook not in self._kept_on:
-            self._subscribers = [each for each in self._subscribers if each is not hook]
+            hook(*args)
 
 
 # The process.

@@ -53,14 +53,14 @@ def _guard(hook: Hook, keep_on: bool) -> Hook:
             if raised_by_signal_handler(error):
                 raise
             if not failed:
-                report(hook, error, keep_on)
+                _report(hook, error, keep_on)
             failed = True
             return None
 
     return cast(Hook, guard)
 
 
-def report(hook: Callable[..., Any], error: Exception, stays_on: bool) -> None:
+def _report(hook: Callable[..., Any], error: Exception, stays_on: bool) -> None:
     try:
         text = repr(error)
     except Exception:  # it may be the script's own kind of exception
