@@ -5,6 +5,7 @@ these, whichever backend the script names. A script may also ask for faults: `to
 
 The behaviours are those of torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp, and a comment names the function that each
 comes from. It does not stand in for coalesced collectives, CUDA graphs, torch.compile or a lazily made communicator.
+Its streams are Python threads, so unlike a GPU they stand still while the script holds the GIL.
 """
 
 import functools

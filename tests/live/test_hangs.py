@@ -17,7 +17,9 @@ HELPERS = """
     def spin(seconds=600):
         end = time.monotonic() + seconds
         while time.monotonic() < end: pass
-    def hold_gil(): ctypes.PyDLL(None).sleep(600)
+    def hold_gil():
+        net.body[0].weight.sum().item()  # a real GPU would finish its queue anyway, but the stand-in needs the GIL
+        ctypes.PyDLL(None).sleep(600)
     def stop():
         os.kill(os.getpid(), signal.SIGSTOP)
         time.sleep(600)  # healrun wakes it for its stack, which is time enough for this small job to finish
