@@ -64,6 +64,25 @@ def test_a_bit_that_flips_in_the_last_step_does_not_stay_in_the_last_checkpoint(
     assert job.says("last.pt was saved after the replicas had last agreed") and job.steps.count(12) == 1
 
 
+def test_a_bit_that_flips_just_before_a_save_is_rolled_back_although_the_ranks_hear_late_of_that_save(train, clean):
+    flips = """
+        import psutil
+        overwrite, supervisor = save, psutil.Process(os.getppid())
+        def save():
+            if step == 12 and rank == 0 and once():
+                supervisor.suspend()
+                flip()
+            overwrite()
+        def after_step():
+            if step == 13 and rank == 0:
+                supervisor.resume()
+    """
+    # Saves at uneven distances, so that the ranks cannot expect this one.
+    uneven = "regular = save\nsave = lambda: step == 4 or regular()"
+    job = train(FLIP, OVERWRITES, flips, uneven, ranks=2).succeeds()
+    assert (job.failures, job.result["weights"]) == ([("silent_corruption", None)], clean)
+
+
 def test_a_gpu_that_corrupts_its_weights_again_is_excluded(train, gpus):
     flips = "def after_step():\n if step in (6, 14) and my_gpu() == 1 and once(str(step)): flip()"
     job = train(MY_GPU, FLIP, flips, ranks=3, env=gpus(4)).succeeds()

@@ -92,7 +92,9 @@ class CorruptionWatcher(Watcher):
         self._base_step = max(digest.base_step for digest in digests)
         difference = compare(groups)
         if not difference:
-            self._note_agreement(digests[0].step, next(iter(groups)))
+            # A step's save may follow the end of an epoch or of a process group. Only the next update is surely later.
+            step = digests[0].step if digests[0].moment == "update" else digests[0].step - 1
+            self._note_agreement(step, next(iter(groups)))
         elif digests[0].moment == "update" or difference.is_confined:  # else rank 0 may have loaded its best weights
             self._note_difference(difference, digests)
 
@@ -106,9 +108,7 @@ class CorruptionWatcher(Watcher):
 
     def _note_difference(self, difference: Difference, digests: list[NodeDigest]) -> None:
         base = self._base_step
-        # A step may have two digests, with a validation and a save between them. That save is then in doubt.
-        agreed = min(self._agreed, max(0, digests[0].step - 1))
-        split = Split(agreed=base + agreed, differed=base + digests[0].step)
+        split = Split(agreed=base + self._agreed, differed=base + digests[0].step)
         name = "".join(self._own.names[difference.first_part :][:1])
         summary = f"the weights of {difference.who} have drifted apart by step {split['differed']:,}"
         summary += f", first in {name}" if name else ""

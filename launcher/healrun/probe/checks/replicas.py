@@ -63,7 +63,8 @@ def _before_update(number: int) -> None:
         _state.last_save = saved
     since = number - _state.last_save
     is_soon_after = since < _EVERY and since & (since - 1) == 0
-    if is_soon_after or number % _EVERY == 0 or number == _state.next_save + 1:
+    follows_an_epoch = _state.taken == (number - 1, "epoch")  # and perhaps a save, of which no word has come yet
+    if is_soon_after or follows_an_epoch or number % _EVERY == 0 or number == _state.next_save + 1:
         _take(number - 1, "update")
     _send_ready()
 
