@@ -188,7 +188,8 @@ class Backups:
 
     def _best_may_yet_tear(self) -> bool:
         """It looks whole, but until training goes on, a pointer or a further file may join it and be cut short."""
-        return any(not best.sealed and best is not self._known_to_all for best in self._catalog.candidates()[:1])
+        best = self._catalog.best_candidate()
+        return best is not None and not best.sealed and best is not self._known_to_all
 
     def _other_nodes_may_not_know(self) -> bool:
         """If a node is lost now, the others may take our best checkpoint for torn. The next save ends the wait."""
@@ -218,8 +219,9 @@ class Backups:
 
     def _space_is_short(self) -> bool:
         """Tell whether our fallback could be what makes the script's next save fail."""
-        files = [file for saved in self._catalog.candidates()[:1] for file in saved.sound_files]
-        if not files:
+        best = self._catalog.best_candidate()
+        if not best:
             return False
+        files = best.sound_files
         free = self._free_space.take(partial(storage.free_space, files[0].path))
         return free < 1.2 * sum(file.size for file in files)

@@ -133,7 +133,7 @@ class Catalog:
 
     @_changes
     def set_notes_after(self, saved: SavedCheckpoint, notes: tuple[Note, ...]) -> None:
-        saved.after = max(saved.after, notes, key=len)
+        saved.after = notes
 
     @_changes
     def note_work_after(self, saved: SavedCheckpoint, what: str) -> None:

@@ -1,5 +1,6 @@
 """Tells which checkpoints are whole, and which of those is the best to resume from. It reads no file."""
 
+import functools
 import os
 import re
 from collections import Counter
@@ -15,6 +16,7 @@ _TEMPORARY = re.compile(r"(^|[._-])(tmp|temp|part(ial)?|incomplete)([._-]|\d*$)|
 _SHARD = re.compile(r"rank[-_]?\d", re.IGNORECASE)
 
 
+@functools.lru_cache(maxsize=1024)
 def looks_temporary(path: str) -> bool:
     folder, name = os.path.split(path)
     return bool(_TEMPORARY.search(name) or (is_step_folder(folder) and _TEMPORARY.search(os.path.basename(folder))))
@@ -79,9 +81,10 @@ def _was_saved_again(saved: SavedCheckpoint) -> bool:
 def _is_whole(saved: SavedCheckpoint, every: Sequence[SavedCheckpoint]) -> bool:
     """Tell whether an attempt's last checkpoint has every file that its like had before."""
     roles = Counter(file.role for file in saved.sound_files if not file.optional)
-    earlier = [[f for f in s.files if not f.optional] for s in every if s.sealed and s.origin is Origin.SAVED]
-    if alike := [files for files in earlier if any(file.role in roles for file in files)]:
-        return not set.intersection(*(_missing(files, roles) for files in alike))
+    earlier = ([f for f in s.files if not f.optional] for s in reversed(every) if s.sealed and s.origin is Origin.SAVED)
+    missing = (_missing(files, roles) for files in earlier if any(file.role in roles for file in files))
+    if (latest := next(missing, None)) is not None:
+        return not (latest and latest.intersection(*missing))  # mostly the latest settles it
     sharded = any(_SHARD.search(os.path.basename(file.path)) for file in saved.sound_files)
     if not saved.stopped_there and any(looks_temporary(file.path) for file in saved.sound_files):
         return False  # it was yet to be renamed

@@ -64,8 +64,9 @@ class Tracker:
         self.version += 1
         for saved in self.catalog.checkpoints[-_NEWEST:]:
             if saved.attempt == self.attempt and saved.step + 1 in self._notes:
-                notes = (self._notes.get(saved.step + number) for number in (1, 2))
-                self.catalog.set_notes_after(saved, tuple(filter(None, notes)))
+                notes = tuple(filter(None, (self._notes.get(saved.step + number) for number in (1, 2))))
+                if len(notes) > len(saved.after):  # each change has the checkpoints ranked again
+                    self.catalog.set_notes_after(saved, notes)
         self.backups.prune()
         best = self.catalog.best()
         self._best = best if best and best.sealed and best.origin is Origin.SAVED else None
