@@ -22,26 +22,40 @@ def note_submission(folder: Path, slurm_job: str) -> None:
 
 def find(folder: Path, job: str | None) -> Path:
     """Return the journal of `job`, or of the latest. SLURM's id comes first, since `2` also starts `2026...`."""
-    if job and not re.fullmatch("[0-9]+(_[0-9]+)?", job):
-        return journal.find(folder, job)
+    if not job:
+        _say_if_the_latest_waits(folder)
+    elif re.fullmatch("[0-9]+(_[0-9]+)?", job):
+        job = _record_of_slurm_job(folder, job) or job
+    return journal.find(folder, job or None)
+
+
+def _say_if_the_latest_waits(folder: Path) -> None:
     submitted, when = _last_submission(folder)
-    if not (job or submitted):
-        return journal.find(folder, None)
+    if not submitted:
+        return
+    starts = list(_starts(folder))
+    if not starts:
+        raise UsageError(_still_waits(submitted))
+    if not any(began > when or _is_part(slurm_job, submitted) for began, slurm_job, _ in starts):
+        print(f"healrun: {_still_waits(submitted)}. This is the job before it:", file=sys.stderr)
+
+
+def _record_of_slurm_job(folder: Path, job: str) -> str | None:
+    """Return None if the number may be something other than SLURM's id."""
+    submitted, _ = _last_submission(folder)
     starts = sorted(_starts(folder), key=lambda each: each[0])
-    waiting = f"SLURM job {submitted} has no record yet; `squeue -j {submitted}` shows whether it still waits"
-    if job:
-        if records := [record for _, slurm_job, record in starts if _is_part(slurm_job, job)]:
-            return journal.find(folder, str(records[-1]))
-        if _is_part(job, submitted):
-            raise UsageError(waiting)
-        uses_slurm = submitted or any(slurm_job for _, slurm_job, _ in starts)
-        if uses_slurm and not _is_a_date(job) and not Path(job).exists():
-            raise UsageError(f"no job in this folder has SLURM's id {job}")
-    elif not starts:
-        raise UsageError(waiting)
-    elif not any(began > when or _is_part(slurm_job, submitted) for began, slurm_job, _ in starts):
-        print(f"healrun: {waiting}. This is the job before it:", file=sys.stderr)
-    return journal.find(folder, job)
+    if records := [record for _, slurm_job, record in starts if _is_part(slurm_job, job)]:
+        return str(records[-1])
+    if _is_part(job, submitted):
+        raise UsageError(_still_waits(submitted))
+    uses_slurm = submitted or any(slurm_job for _, slurm_job, _ in starts)
+    if uses_slurm and not _is_a_date(job) and not Path(job).exists():
+        raise UsageError(f"no job in this folder has SLURM's id {job}")
+    return None
+
+
+def _still_waits(slurm_job: str) -> str:
+    return f"SLURM job {slurm_job} has no record yet; `squeue -j {slurm_job}` shows whether it still waits"
 
 
 def _is_a_date(job: str) -> bool:
