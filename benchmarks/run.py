@@ -121,9 +121,11 @@ def saves(launcher):
 
 
 def cpu(launcher):
-    with Job(launcher, "plain.py", ranks=8, flags=["--no-standby"] * (launcher == "healrun")) as job:
-        wait_for(lambda: len(job.steps()) > 45)
-        yield "launcher's CPU with 8 ranks (% of a core)", 100 * job.cpu_share(10)
+    flags = ["--no-standby"] * (launcher == "healrun")
+    for steps, when in (20, ""), (2000, ", between saves"):
+        with Job(launcher, "plain.py", "--steps", steps, ranks=8, flags=flags) as job:
+            wait_for(lambda: len(job.steps()) > 45)
+            yield f"launcher's CPU with 8 ranks{when} (% of a core)", 100 * job.cpu_share(10)
 
 
 def goodput(launcher, epochs=20, pause=0.1):

@@ -32,6 +32,7 @@ class Points(Dataset):
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=10**6)
+parser.add_argument("--steps", type=int, default=20, help="in an epoch, which ends with a save")
 parser.add_argument("--pause", type=float, default=0.02, help="seconds of work in each step")
 parser.add_argument("--tensors", type=int, default=4, help="of parameters")
 parser.add_argument("--timeout", type=float, default=1800)
@@ -45,7 +46,7 @@ torch.manual_seed(0)
 more = [nn.LayerNorm(16) for _ in range(args.tensors // 2 - 2)]
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16), *more))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-data = Points(24 * 20 * dist.get_world_size())
+data = Points(24 * args.steps * dist.get_world_size())
 loader = DataLoader(data, 24, sampler=DistributedSampler(data))
 
 first = 0
