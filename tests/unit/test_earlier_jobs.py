@@ -17,7 +17,7 @@ from healrun.job import past_jobs, state_file
 from healrun.job.continuation import forbidden_remedy, last_unfinished, why_not_continue, with_fresh_budget
 from healrun.job.past_jobs import Life, PastJob
 from healrun.job.state_file import SavedJob
-from healrun.job.state_keeper import Allowance, StateKeeper
+from healrun.job.state_keeper import Allowance, StateKeeper, StateWatcher
 from healrun.node.requests import EarlierJob
 from healrun.node.state import JobSnapshot, JobState
 from healrun.record import text
@@ -105,6 +105,15 @@ def test_a_job_that_saves_at_every_step_has_its_state_written_once_a_second():
     assert all(allowance.take(1000) for _ in range(10))
     allowance.charge(seconds_of_work=5)
     assert not allowance.take(1040)
+
+
+@pytest.mark.parametrize("steps, written_at", [(0, [0, 0.6]), (1, [0, 0.1, 0.4, 0.6])])
+def test_the_state_is_written_as_an_attempt_begins_and_then_not_while_the_ranks_load(steps, written_at):
+    written = []
+    watcher = StateWatcher(mock.Mock(**{"probes.steps": steps}), mock.Mock(keep_current=written.append))
+    for now in 0, 0.1, 0.4, 0.6:
+        watcher.poll(now)
+    assert written == written_at
 
 
 def test_a_disk_that_does_not_answer_stalls_neither_the_job_nor_its_end(tmp_path, monkeypatch):

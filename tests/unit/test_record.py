@@ -47,6 +47,13 @@ def test_a_journal_cut_at_any_byte_still_reads(path):
         assert text.report(report)[0] == "job job1: running"
 
 
+@pytest.mark.parametrize("command, is_offered", [("train.py", True), ("drill", False)])
+def test_a_drills_report_offers_no_checkpoint_since_it_may_have_been_put_back(path, command, is_offered):
+    report = build_report(journal.read(path))
+    report.update(command=["healrun", command], checkpoint={"path": "last.pt", "step": 4})
+    assert ("last good checkpoint: last.pt (step 4)" in text.report(report)) == is_offered
+
+
 def test_a_journal_that_has_lost_any_one_line_still_reads(path):
     lines = path.read_text().splitlines()
     for lost in range(len(lines)):
