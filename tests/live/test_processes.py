@@ -93,6 +93,31 @@ def test_a_gloo_thread_that_is_late_does_not_abort_a_finished_rank(run, tmp_path
     assert (tmp_path / "rested").exists()
 
 
+@pytest.mark.parametrize("last_owner", ["model", "copy.deepcopy(model)"])
+def test_a_gloo_thread_that_is_late_does_not_deadlock_with_the_freeing_of_a_model(run, last_owner):
+    job = run(
+        f"""
+        import copy, os, time, torch, torch.distributed as dist
+        import torch.distributed.nn  # as in a standby. Imported later, its default arguments would keep the group
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        model = {last_owner}
+        if dist.get_rank() == 0:
+            dist.all_reduce(torch.ones(1), async_op=True)
+            dist.destroy_process_group()
+            open("freeing", "w")
+            del model
+        else:
+            while not os.path.exists("freeing"):
+                time.sleep(0.02)
+            time.sleep(0.2)
+            dist.all_reduce(torch.ones(1))
+        """,
+        "--nproc-per-node 2 --max-restarts 0 --stall-timeout 20",
+    )
+    job.succeeds()
+
+
 def test_ctrl_c_during_the_imports_shows_no_traceback(run, tmp_path):
     write(tmp_path / "slow/msgspec.py", "import time; open('importing', 'w'); time.sleep(600)")
     job = run("", env={"PYTHONPATH": str(tmp_path / "slow")}).wait_for_files("importing")

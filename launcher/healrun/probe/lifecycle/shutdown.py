@@ -1,8 +1,8 @@
-"""Keeps a crash in Python's shutdown from making a finished job count as failed.
+"""Keeps a crash or a deadlock in a script's teardown from spoiling a finished job.
 
 The supervisor is told once the script has finished. And one cause is avoided: a thread of gloo's drops a collective's
 tensors after the script has gone on, and needs the GIL for that. Once the shutdown has begun, asking for the GIL aborts
-the process, so these threads get time to come to rest.
+the process, so these threads get time to come to rest. Nor may anything wait for them while it holds the GIL.
 """
 
 from __future__ import annotations
@@ -13,10 +13,12 @@ import os
 import sys
 import time
 from types import FrameType
+from typing import Any
 
 from ..protocol.messages import Finished
 from ..runtime import channel, errors, events
 from ..runtime.guard import guarded
+from ..runtime.hooks import on_import, patch
 
 _NAME = "pt_gloo_runloop"  # old torch does not name its threads, and they are not waited for
 _MOST_SECONDS = 5.0
@@ -34,6 +36,28 @@ def install() -> None:
     atexit.register(_report_finish)
     atexit.register(_wait_for_gloo)
     events.became_rank.subscribe(_note_outermost_frame)
+    on_import("torch.nn.parallel.distributed", _patch_ddp)
+
+
+def _patch_ddp(module: Any) -> None:
+    patch(module.DistributedDataParallel, "_ddp_init_helper", _make_reducer)  # which a copy of a model calls too
+
+
+def _make_reducer(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = real(*args, **kwargs)
+    _free_group_last(args[0])
+    return result
+
+
+@guarded
+def _free_group_last(model: Any) -> None:
+    """A group's last owner waits for its threads. The reducer keeps the GIL meanwhile, and the Python object does not.
+
+    A model's attributes are freed in their order.
+    """
+    attributes = vars(model)
+    if "process_group" in attributes:
+        attributes["process_group"] = attributes.pop("process_group")
 
 
 def _note_outermost_frame() -> None:
