@@ -131,6 +131,16 @@ def test_a_hang_on_another_node_is_named(nodes, clean):
     assert job.result["weights"] == clean
 
 
+def test_a_stopped_rank_that_crashes_when_it_is_woken_for_its_stack_is_still_a_hang(nodes):
+    stops = """
+        def after_step():
+            if step == 9 and rank == 1 and once():
+                os.kill(os.getpid(), signal.SIGSTOP)
+                os.kill(os.getpid(), signal.SIGSEGV)
+    """
+    assert all_succeed(nodes.train(stops, flags="--hang-timeout 3")).failures == [("hang", 1)]
+
+
 def test_a_stall_on_another_node_is_shown_and_then_ended(nodes, tmp_path, clean):
     uploads = """
         def upload():

@@ -47,10 +47,10 @@ class AttemptMonitor:
     def is_stopped(self) -> bool:
         return self._signals.stopped_by is not None
 
-    def note(self, finding: Diagnosis | None) -> None:
+    def note(self, finding: Diagnosis | None, found_at: float | None = None) -> None:
         if finding and not self.finding:
             self.finding = finding
-            self.found_at = time.monotonic()
+            self.found_at = found_at or time.monotonic()
 
     def poll(self) -> AttemptStatus:
         codes = self._ranks.codes
@@ -63,7 +63,8 @@ class AttemptMonitor:
             self._check_success()
         for watcher in self._active_watchers(ended):
             if not self.finding:
-                self.note(self._loop.guard(partial(watcher.poll, time.monotonic())))
+                now = time.monotonic()  # before any close look at a hung rank, which that rank may not survive
+                self.note(self._loop.guard(partial(watcher.poll, now)), found_at=now)
         if not self.finding:
             return AttemptStatus(ended)
         grace = signal.SIGTERM if self.finding.cause == Cause.PREEMPTED else 0
