@@ -83,6 +83,32 @@ def test_a_bit_that_flips_just_before_a_save_is_rolled_back_although_the_ranks_h
     assert (job.failures, job.result["weights"]) == ([("silent_corruption", None)], clean)
 
 
+def test_a_corrupted_job_is_not_ended_for_a_checkpoint_that_is_gone(train):
+    """After a full disk only the last checkpoint has a backup, and this script removes the others."""
+    changes = """
+        import subprocess
+        def save():
+            if rank == 0:
+                if step == 12 and once("full"):
+                    raise OSError(28, "No space left on device")
+                if step == 20:
+                    flip()
+                for old in OUT.glob("*.pt"):
+                    old.unlink()
+                torch.save(state(), OUT / f"step_{step}.pt")
+        def train_on(x, y):
+            nn.functional.mse_loss(model(x), y).backward()
+            while step == 20 and rank == 1 and "step_16" in subprocess.getoutput("ls -R out/.healrun"):
+                time.sleep(0.05)
+            optimizer.step()
+            optimizer.zero_grad()
+            return True
+    """
+    job = train(FLIP, changes, ranks=2, args="--epochs 6").succeeds()
+    assert job.remedies == [["release_spares", "resume"]]
+    assert job.says("memory may have been corrupted, but no checkpoint is from before it, so the job is left to run")
+
+
 def test_a_gpu_that_corrupts_its_weights_again_is_excluded(train, gpus):
     flips = "def after_step():\n if step in (6, 14) and my_gpu() == 1 and once(str(step)): flip()"
     job = train(MY_GPU, FLIP, flips, ranks=3, env=gpus(4)).succeeds()

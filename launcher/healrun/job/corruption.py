@@ -7,6 +7,8 @@ from healrun_policies import Cause, Diagnosis
 from healrun_policies.hardware.replicas import Difference, Parts, compare, has_returned_for_good, looks_designed
 from healrun_policies.model.facts import Facts, Split
 
+from ..checkpoints import storage
+from ..checkpoints.model import SavedCheckpoint
 from ..checkpoints.tracker import Tracker
 from ..cluster.cluster import Cluster
 from ..node.requests import WARNING
@@ -138,7 +140,7 @@ class CorruptionWatcher(Watcher):
             return "that has returned at the same step, so it is the script's doing or a GPU that cannot be told"
         if not self.context.may_intervene:
             return "memory may have been corrupted, but no restart is left"
-        before = next((saved for saved in self._own.kept() if saved.step <= split["agreed"]), None)
+        before = next((saved for saved in self._own.kept() if saved.step <= split["agreed"] and _is_there(saved)), None)
         if before:
             doubt = self._resumability.doubt(before)
         else:
@@ -148,3 +150,9 @@ class CorruptionWatcher(Watcher):
     def _tell(self, agreed: int, corrupted: bool = False) -> None:
         self._told = agreed
         self._cluster.broadcast(VERDICT, Verdict(self._tracker.attempt, agreed, corrupted), here_too=True)
+
+
+def _is_there(saved: SavedCheckpoint) -> bool:
+    """The catalog does not know of a file that the script has removed, if its backup has been released since."""
+    needed = (file for file in saved.sound_files if not (file.owner or file.optional or file.sidecar))
+    return all(file.backup or storage.locate(file) for file in needed)
