@@ -80,9 +80,10 @@ ON_GPU = (
 
 def wait_for(condition, what):
     deadline = time.monotonic() + PATIENCE
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline, f"never happened: {what}"
         time.sleep(0.02)
+    return found
 
 
 def free_port():

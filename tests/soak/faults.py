@@ -25,8 +25,7 @@ def kill_worker(trial):
 
 
 def kill_standby(trial):
-    trial.wait_for(trial.standbys, "a standby")
-    trial.random.choice(trial.standbys()).kill()
+    trial.random.choice(trial.wait_for(trial.standbys, "a standby")).kill()
     return []
 
 

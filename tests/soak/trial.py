@@ -15,7 +15,7 @@ from healrun.record import journal
 from healrun.record.report import build_report
 from healrun.system.errors import UsageError
 
-from .faults import FAULTS
+from .faults import FAULTS, flip_bit
 from .witness import Witness
 
 SCRIPT = Path(__file__).with_name("script.py")
@@ -87,7 +87,7 @@ class Trial:
             assert met or not ended, f"the job ended before {what}"
             return met
 
-        wait_for(over, what)
+        return wait_for(over, what)
 
     def reports(self):
         """Of each job, oldest first."""
@@ -122,6 +122,8 @@ class Trial:
         for fault in faults:
             if self.witness.step > 0.8 * int(self.env["SOAK_STEPS"]):
                 break  # or it might end before the fault can strike
+            if fault is flip_bit and any("release_spares" in job.console for job in self.jobs):
+                continue  # the checkpoint to go back to would have no backup
             time.sleep(5 * self.random.random() ** 3)  # before the standbys are ready, or after
             self.struck.append(fault.__name__)
             self.expected += fault(self)
